@@ -1,0 +1,62 @@
+.PHONY: demo test test-slow test-oldest test-flash-attn kernels quality style fixup
+
+PYTHON ?= python3
+VENV ?= .venv
+# The torch for development. On a GPU machine, name a CUDA build if this one is not: make test TORCH=torch
+TORCH ?= torch==2.13.0
+BIN = $(VENV)/bin
+PIP = $(BIN)/pip install --quiet
+PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 16
+CHANGED = $(wildcard $(shell git diff --name-only HEAD -- '*.py'; git ls-files --others --exclude-standard -- '*.py'))
+
+$(VENV)/installed: setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) '$(TORCH)'
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+# Other releases of a dependency, each in a folder that goes first on PYTHONPATH.
+$(VENV)/transformers-5.17: | $(VENV)/installed
+	$(PIP) --target $@ --no-deps transformers==5.17.0 huggingface_hub==1.33.0 httpx httpcore certifi
+
+$(VENV)/triton-%: | $(VENV)/installed
+	$(PIP) --target $@ --no-deps 'triton==$*.*'
+
+$(VENV)/flash-attn: | $(VENV)/installed
+	$(PIP) einops ninja wheel
+	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
+		$(PIP) --target $@ --no-deps --no-build-isolation flash-attn==2.8.3.post2
+
+demo: $(VENV)/installed
+	$(BIN)/transformers-fa2 generate HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 24 \
+		"Gravity is" "The three primary colours are" "To make a good cup of tea, you first need to"
+
+test: $(VENV)/installed
+	$(PYTEST)
+
+test-slow: $(VENV)/installed
+	RUN_SLOW=1 $(BIN)/python -m pytest -q tests/test_real_checkpoints.py
+
+test-oldest: $(VENV)/transformers-5.17
+	PYTHONPATH=$< $(PYTEST) tests/models tests/integration
+
+test-flash-attn: $(VENV)/flash-attn
+	FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE FLASH_ATTENTION_TRITON_AMD_REF=1 PYTHONPATH=$< $(PYTEST) -k _on_flash_attn
+
+kernels: $(VENV)/triton-3.6 $(VENV)/triton-3.9
+	for triton in $^; do PYTHONPATH=$$triton $(BIN)/python utils/compile_kernels.py || exit; done
+
+quality: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python utils/check_imports.py
+	$(BIN)/python utils/check_skips.py
+	$(BIN)/python utils/check_docs.py
+
+style: $(VENV)/installed
+	$(BIN)/ruff check --fix --exit-zero --quiet .
+	$(BIN)/ruff format .
+
+fixup: $(VENV)/installed
+	$(if $(CHANGED),$(BIN)/ruff format $(CHANGED) && $(BIN)/ruff check --fix $(CHANGED),@echo "No Python file has changed.")

@@ -1,0 +1,36 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "src/transformers_fa2/__init__.py").read_text("utf-8")).group(1)
+
+extras = {
+    "flash-attn": ["flash-attn>=2.8.3,<3"],
+    "testing": ["accelerate", "bitsandbytes", "parameterized", "peft", "pytest", "pytest-xdist"],
+    "quality": ["mypy==2.5.0", "ruff==0.17.8"],
+}
+extras["dev"] = extras["testing"] + extras["quality"]
+
+setup(
+    name="transformers-fa2",
+    version=VERSION,
+    description="FlashAttention-2 for Llama, Mistral, Phi and Persimmon in transformers, with nothing to build",
+    long_description=(ROOT / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    package_dir={"": "src"},
+    packages=find_packages("src"),
+    package_data={"transformers_fa2": ["py.typed"]},
+    python_requires=">=3.11",
+    install_requires=[
+        "rich",
+        "torch>=2.11",
+        "transformers>=5.17,<5.28",
+        "triton>=3.6,<3.10; platform_system == 'Linux'",
+        "typer",
+    ],
+    extras_require=extras,
+    entry_points={"console_scripts": ["transformers-fa2=transformers_fa2.cli:main"]},
+)

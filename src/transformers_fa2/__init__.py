@@ -1,0 +1,29 @@
+"""FlashAttention-2 for Llama, Mistral, Phi and Persimmon in transformers, with nothing to build.
+
+Importing this package lets those models load with `attn_implementation="flash_attention_2"`.
+"""
+
+from .integration import describe, install, patch, unpatch
+from .models import LlamaFlashAttention2, MistralFlashAttention2, PersimmonFlashAttention2, PhiFlashAttention2
+from .ops.attention import flash_attn_func, flash_attn_varlen_func
+from .ops.backends import BackendUnavailableError
+from .padding import pad_input, unpad_input
+
+__version__ = "0.1.0"
+__all__ = [
+    "BackendUnavailableError",
+    "LlamaFlashAttention2",
+    "MistralFlashAttention2",
+    "PersimmonFlashAttention2",
+    "PhiFlashAttention2",
+    "describe",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "pad_input",
+    "patch",
+    "unpad_input",
+    "unpatch",
+]
+
+install()
+del install

@@ -1,0 +1,196 @@
+"""The portable backward kernels. Each gradient element has one owner and no atomics, so results repeat bit for bit."""
+
+import triton
+import triton.language as tl
+
+from .tiling import (
+    LOG2_E,
+    band,
+    clear_tail,
+    column_range,
+    head_start,
+    load_tile,
+    locate,
+    on_edge,
+    store_tile,
+    survives_dropout,
+    visible,
+)
+
+
+@triton.jit(do_not_specialize=["sequences", "query_tokens", "key_tokens", "heads", "left", "right"])
+def query_gradient_kernel(
+    Q,
+    K,
+    V,
+    Out,
+    GradOut,
+    GradQ,
+    Lse,
+    Delta,
+    q_strides,
+    k_strides,
+    v_strides,
+    out_strides,
+    grad_out_strides,
+    grad_q_strides,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    seed,
+    sequences,
+    query_tokens,
+    key_tokens,
+    heads,
+    left,
+    right,
+    softmax_scale,
+    dropout_p,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """A program owns `ROWS` queries of one head, and walks their keys as the forward kernel does.
+
+    It also writes `Delta`, each query's `sum(out * grad_out)`, so it must run before `key_gradient_kernel`.
+    """
+    head = tl.program_id(0) % heads
+    slot = tl.program_id(0) // heads
+    if cu_seqlens_q is not None:  # noqa: SIM102 (the outer test is settled at compile time)
+        if slot == 0:
+            clear_tail(GradQ, grad_q_strides, head, tl.load(cu_seqlens_q + sequences), query_tokens, HEAD_DIM, WIDTH)
+    batch, q_start, q_count, k_start, k_count, first_row = locate(
+        slot, cu_seqlens_q, cu_seqlens_k, sequences, query_tokens, key_tokens, ROWS, True
+    )
+    if first_row >= q_count:
+        return
+
+    rows = first_row + tl.arange(0, ROWS)
+    low, high = band(q_count, k_count, left, right)
+    begin, end = column_range(first_row, q_count, k_count, low, high, ROWS, COLUMNS)
+    keys = head_start(K, k_strides, batch, k_start, head // GROUP)
+    values = head_start(V, v_strides, batch, k_start, head // GROUP)
+    queries = head_start(Q, q_strides, batch, q_start, head)
+    outputs = head_start(Out, out_strides, batch, q_start, head)
+    output_grads = head_start(GradOut, grad_out_strides, batch, q_start, head)
+    q = load_tile(queries, q_strides[1], first_row, q_count, ROWS, HEAD_DIM, WIDTH)
+    out = load_tile(outputs, out_strides[1], first_row, q_count, ROWS, HEAD_DIM, WIDTH)
+    grad_out = load_tile(output_grads, grad_out_strides[1], first_row, q_count, ROWS, HEAD_DIM, WIDTH)
+    statistics = (batch.to(tl.int64) * heads + head) * query_tokens + q_start + rows
+    lse = tl.load(Lse + statistics, mask=rows < q_count, other=float("inf")) * LOG2_E
+    delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1)
+    tl.store(Delta + statistics, delta, mask=rows < q_count)
+
+    scale = softmax_scale * LOG2_E
+    grad_q = tl.zeros([ROWS, WIDTH], tl.float32)
+    for first_column in range(begin, end, COLUMNS):
+        columns = first_column + tl.arange(0, COLUMNS)
+        k = load_tile(keys, k_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH)
+        v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH)
+        scores = tl.dot(q, k.T)
+        if on_edge(first_row, first_column, k_count, low, high, ROWS, COLUMNS):
+            scores = tl.where(visible(rows, columns, k_count, low, high), scores, float("-inf"))
+        grad_weights = tl.dot(grad_out, v.T)
+        weights = tl.exp2(scores * scale - lse[:, None])
+        if seed is not None:
+            kept = survives_dropout(seed, batch, head, q_start + rows[:, None], columns[None, :], dropout_p)
+            grad_weights = tl.where(kept, grad_weights * (1.0 / (1.0 - dropout_p)), 0.0)
+        grad_scores = weights * (grad_weights - delta[:, None])
+        grad_q = tl.dot(grad_scores.to(k.dtype), k, grad_q)
+
+    query_grads = head_start(GradQ, grad_q_strides, batch, q_start, head)
+    store_tile(query_grads, grad_q_strides[1], first_row, q_count, grad_q * softmax_scale, HEAD_DIM)
+
+
+@triton.jit(do_not_specialize=["sequences", "query_tokens", "key_tokens", "heads", "left", "right"])
+def key_gradient_kernel(
+    Q,
+    K,
+    V,
+    GradOut,
+    GradK,
+    GradV,
+    Lse,
+    Delta,
+    q_strides,
+    k_strides,
+    v_strides,
+    grad_out_strides,
+    grad_strides,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    seed,
+    sequences,
+    query_tokens,
+    key_tokens,
+    heads,
+    left,
+    right,
+    softmax_scale,
+    dropout_p,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """A program owns `ROWS` keys and values of one KV head, and walks the queries of every head in its group.
+
+    Scores are transposed here: rows are keys and columns are queries, so the window's two sides trade places.
+    """
+    kv_head = tl.program_id(0) % (heads // GROUP)
+    slot = tl.program_id(0) // (heads // GROUP)
+    if cu_seqlens_k is not None:  # noqa: SIM102 (the outer test is settled at compile time)
+        if slot == 0:
+            tail = tl.load(cu_seqlens_k + sequences)
+            clear_tail(GradK, grad_strides, kv_head, tail, key_tokens, HEAD_DIM, WIDTH)
+            clear_tail(GradV, grad_strides, kv_head, tail, key_tokens, HEAD_DIM, WIDTH)
+    batch, k_start, k_count, q_start, q_count, first_row = locate(
+        slot, cu_seqlens_k, cu_seqlens_q, sequences, key_tokens, query_tokens, ROWS, False
+    )
+    if first_row >= k_count:
+        return
+
+    rows = first_row + tl.arange(0, ROWS)
+    low, high = band(k_count, q_count, right, left)
+    begin, end = column_range(first_row, k_count, q_count, low, high, ROWS, COLUMNS)
+    keys = head_start(K, k_strides, batch, k_start, kv_head)
+    values = head_start(V, v_strides, batch, k_start, kv_head)
+    k = load_tile(keys, k_strides[1], first_row, k_count, ROWS, HEAD_DIM, WIDTH)
+    v = load_tile(values, v_strides[1], first_row, k_count, ROWS, HEAD_DIM, WIDTH)
+
+    scale = softmax_scale * LOG2_E
+    grad_k = tl.zeros([ROWS, WIDTH], tl.float32)
+    grad_v = tl.zeros([ROWS, WIDTH], tl.float32)
+    # One flat loop over tiles and heads keeps the load pipeline full from head to head.
+    for step in range(tl.cdiv(tl.maximum(end - begin, 0), COLUMNS) * GROUP):
+        head = kv_head * GROUP + step % GROUP
+        first_column = begin + step // GROUP * COLUMNS
+        columns = first_column + tl.arange(0, COLUMNS)
+        queries = head_start(Q, q_strides, batch, q_start, head)
+        output_grads = head_start(GradOut, grad_out_strides, batch, q_start, head)
+        q = load_tile(queries, q_strides[1], first_column, q_count, COLUMNS, HEAD_DIM, WIDTH)
+        grad_out = load_tile(output_grads, grad_out_strides[1], first_column, q_count, COLUMNS, HEAD_DIM, WIDTH)
+        statistics = (batch.to(tl.int64) * heads + head) * query_tokens + q_start
+        lse = tl.load(Lse + statistics + columns, mask=columns < q_count, other=0.0) * LOG2_E
+        delta = tl.load(Delta + statistics + columns, mask=columns < q_count, other=0.0)
+
+        scores = tl.dot(k, q.T)
+        if on_edge(first_row, first_column, q_count, low, high, ROWS, COLUMNS):
+            scores = tl.where(visible(rows, columns, q_count, low, high), scores, float("-inf"))
+        grad_weights = tl.dot(v, grad_out.T)
+        weights = tl.exp2(scores * scale - lse[None, :])
+        kept_weights = weights
+        if seed is not None:
+            kept = survives_dropout(seed, batch, head, q_start + columns[None, :], rows[:, None], dropout_p)
+            kept_weights = tl.where(kept, weights, 0.0)
+            grad_weights = tl.where(kept, grad_weights * (1.0 / (1.0 - dropout_p)), 0.0)
+        grad_v = tl.dot(kept_weights.to(q.dtype), grad_out, grad_v)
+        grad_scores = weights * (grad_weights - delta[None, :])
+        grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k)
+
+    key_grads = head_start(GradK, grad_strides, batch, k_start, kv_head)
+    value_grads = head_start(GradV, grad_strides, batch, k_start, kv_head)
+    store_tile(key_grads, grad_strides[1], first_row, k_count, grad_k * softmax_scale, HEAD_DIM)
+    store_tile(value_grads, grad_strides[1], first_row, k_count, grad_v * (1.0 / (1.0 - dropout_p)), HEAD_DIM)

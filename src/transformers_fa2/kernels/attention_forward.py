@@ -1,0 +1,103 @@
+"""The portable forward kernel."""
+
+import triton
+import triton.language as tl
+
+from .tiling import (
+    LOG2_E,
+    band,
+    clear_tail,
+    column_range,
+    head_start,
+    load_tile,
+    locate,
+    on_edge,
+    store_tile,
+    survives_dropout,
+    visible,
+)
+
+# The running maximum starts finite, so that a row whose first tile is all masked never takes inf - inf.
+LOWEST_SCORE = tl.constexpr(-3.0e38)
+
+
+@triton.jit(do_not_specialize=["sequences", "query_tokens", "key_tokens", "heads", "left", "right"])
+def forward_kernel(
+    Q,
+    K,
+    V,
+    Out,
+    Lse,
+    q_strides,
+    k_strides,
+    v_strides,
+    out_strides,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    seed,
+    sequences,
+    query_tokens,
+    key_tokens,
+    heads,
+    left,
+    right,
+    softmax_scale,
+    dropout_p,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """A program owns `ROWS` queries of one head, and walks the keys that they see with an online softmax.
+
+    Heads vary fastest in the grid, so the heads of a group find their keys in L2. A sequence's last tile comes first,
+    since under a causal mask it runs longest. Programs share nothing.
+    """
+    head = tl.program_id(0) % heads
+    slot = tl.program_id(0) // heads
+    if cu_seqlens_q is not None:  # noqa: SIM102 (the outer test is settled at compile time)
+        if slot == 0:
+            clear_tail(Out, out_strides, head, tl.load(cu_seqlens_q + sequences), query_tokens, HEAD_DIM, WIDTH)
+    batch, q_start, q_count, k_start, k_count, first_row = locate(
+        slot, cu_seqlens_q, cu_seqlens_k, sequences, query_tokens, key_tokens, ROWS, True
+    )
+    if first_row >= q_count:
+        return
+
+    rows = first_row + tl.arange(0, ROWS)
+    low, high = band(q_count, k_count, left, right)
+    begin, end = column_range(first_row, q_count, k_count, low, high, ROWS, COLUMNS)
+    keys = head_start(K, k_strides, batch, k_start, head // GROUP)
+    values = head_start(V, v_strides, batch, k_start, head // GROUP)
+    queries = head_start(Q, q_strides, batch, q_start, head)
+    q = load_tile(queries, q_strides[1], first_row, q_count, ROWS, HEAD_DIM, WIDTH)
+
+    scale = softmax_scale * LOG2_E
+    top = tl.full([ROWS], LOWEST_SCORE, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    out = tl.zeros([ROWS, WIDTH], tl.float32)
+    for first_column in range(begin, end, COLUMNS):
+        columns = first_column + tl.arange(0, COLUMNS)
+        k = load_tile(keys, k_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH)
+        v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH)
+        scores = tl.dot(q, k.T)
+        if on_edge(first_row, first_column, k_count, low, high, ROWS, COLUMNS):
+            scores = tl.where(visible(rows, columns, k_count, low, high), scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_top[:, None])
+        shrink = tl.exp2(top - new_top)
+        total = total * shrink + tl.sum(weights, 1)
+        top = new_top
+        if seed is not None:
+            kept = survives_dropout(seed, batch, head, q_start + rows[:, None], columns[None, :], dropout_p)
+            weights = tl.where(kept, weights, 0.0)
+        out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None])
+
+    # A query with no key gives 0, and a log-sum-exp of +inf, which zeroes its weights in the backward pass.
+    no_key = total == 0
+    total = tl.where(no_key, 1.0, total)
+    out *= (1.0 / (total * (1.0 - dropout_p)))[:, None]
+    store_tile(head_start(Out, out_strides, batch, q_start, head), out_strides[1], first_row, q_count, out, HEAD_DIM)
+    lse = tl.where(no_key, float("inf"), (top + tl.log2(total)) / LOG2_E)
+    tl.store(Lse + (batch.to(tl.int64) * heads + head) * query_tokens + q_start + rows, lse, mask=rows < q_count)

@@ -1,0 +1,48 @@
+"""Tile sizes for the attention kernels. `utils/compile_kernels.py` checks each against the device's shared memory."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Tile(NamedTuple):
+    rows: int  # that a program owns
+    columns: int  # that it visits in one step
+    warps: int
+    stages: int
+
+    @property
+    def launch_options(self) -> dict[str, int]:
+        # Triton 3.9 warns unless fused multiply-add is asked for.
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
+
+class AttentionTiles(NamedTuple):
+    forward: Tile
+    query_gradient: Tile
+    key_gradient: Tile
+
+
+# By padded head size.
+HOPPER_TILES = {
+    64: AttentionTiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)),
+    128: AttentionTiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)),
+    256: AttentionTiles(Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2)),
+}
+# Every other GPU gets tiles that fit the 101,376 bytes of an RTX 4090.
+SMALL_TILES = {
+    64: AttentionTiles(Tile(128, 64, 4, 3), Tile(128, 32, 4, 3), Tile(64, 32, 4, 3)),
+    128: AttentionTiles(Tile(128, 32, 8, 3), Tile(64, 32, 4, 3), Tile(64, 32, 8, 2)),
+    256: AttentionTiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 8, 2)),
+}
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def attention_tiles(device: torch.device, width: int, dropout: bool) -> AttentionTiles:
+    """Dropout's random bits take as many registers again as the scores, so it gets the small tiles everywhere."""
+    return (HOPPER_TILES if is_hopper(device) and not dropout else SMALL_TILES)[max(width, 64)]

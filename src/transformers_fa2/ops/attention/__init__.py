@@ -1,0 +1,18 @@
+"""Attention over dense and packed batches."""
+
+from .dispatch import attend, explain
+from .engines import Traits
+from .interface import check_offsets, flash_attn_func, flash_attn_varlen_func
+from .problem import Offsets, Options, Problem
+
+__all__ = [
+    "Offsets",
+    "Options",
+    "Problem",
+    "Traits",
+    "attend",
+    "check_offsets",
+    "explain",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+]

@@ -1,0 +1,106 @@
+"""The custom ops. `torch.compile` and selective checkpointing see one opaque call, whichever engine runs inside."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import per_document
+from .engines import HEAD_DIM_MULTIPLE, Traits, choose_engine
+from .problem import Engine, Offsets, Options, Problem
+
+_PROBLEM_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? host_q, Tensor? cu_seqlens_k, Tensor? host_k, "
+    "SymInt max_seqlen_q, SymInt max_seqlen_k, float softmax_scale, SymInt left, SymInt right, float dropout_p, "
+    "bool deterministic, bool training, str backend"
+)
+_PROBLEM_TENSORS = 7
+
+
+def run(problem: Problem, backend: str) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, with autograd."""
+    q, k, v, queries, keys, options = problem
+    training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    offsets: tuple[Tensor | None, ...] = (None,) * 4
+    if queries is not None and keys is not None:
+        offsets = queries.cu_seqlens, queries.host, keys.cu_seqlens, keys.host
+    out, lse, _ = flash_attn_forward(q, k, v, *offsets, *problem.longest, *options, training, backend)
+    return out, lse
+
+
+def _unpack(*arguments: Any) -> tuple[Problem, Engine]:
+    q, k, v, cu_seqlens_q, host_q, cu_seqlens_k, host_k, longest_q, longest_k, *options, training, backend = arguments
+    queries = None if cu_seqlens_q is None else Offsets(cu_seqlens_q, longest_q, host_q)
+    keys = None if cu_seqlens_k is None else Offsets(cu_seqlens_k, longest_k, host_k)
+    problem = Problem(q, k, v, queries, keys, Options(*options))
+    engine = choose_engine(backend, Traits.of(problem, training)).engine
+    if engine is not per_document and (missing := -q.shape[-1] % HEAD_DIM_MULTIPLE):
+        q, k, v = (F.pad(tensor, (0, missing)) for tensor in (q, k, v))
+        problem = problem._replace(q=q, k=k, v=v)
+    return problem, engine
+
+
+def _with_head_dim(tensor: Tensor, head_dim: int) -> Tensor:
+    """Pad or cut the channels."""
+    return tensor if tensor.shape[-1] == head_dim else F.pad(tensor, (0, head_dim - tensor.shape[-1]))
+
+
+def _empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    batch, tokens, heads, _head_dim = q.shape
+    lse = q.new_empty((batch, heads, tokens), dtype=torch.promote_types(q.dtype, torch.float32))
+    return q.new_empty(q.shape), lse, q.new_empty(2, dtype=torch.int64)
+
+
+@torch.library.custom_op(
+    "transformers_fa2::flash_attn_forward",
+    mutates_args=(),
+    schema=f"({_PROBLEM_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.nondeterministic_seeded,),
+)
+def flash_attn_forward(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    problem, engine = _unpack(q, *arguments)
+    if problem.is_empty:
+        out, lse, no_state = _empty_outputs(q)
+        return out.zero_(), lse.fill_(torch.inf), no_state.zero_()
+    out, lse, rng_state = engine.forward(problem)
+    if rng_state is None:
+        rng_state = q.new_zeros(2, dtype=torch.int64)
+    return _with_head_dim(out, q.shape[-1]).contiguous(), lse.contiguous(), rng_state
+
+
+@torch.library.custom_op(
+    "transformers_fa2::flash_attn_backward",
+    mutates_args=(),
+    schema=f"(Tensor grad, Tensor out, Tensor lse, Tensor rng_state, {_PROBLEM_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+)
+def flash_attn_backward(
+    grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor, *arguments: Any
+) -> tuple[Tensor, ...]:
+    problem, engine = _unpack(*arguments)
+    if problem.is_empty:
+        return tuple(tensor.new_zeros(tensor.shape) for tensor in arguments[:3])
+    padded = problem.q.shape[-1]
+    grads = engine.backward(problem, _with_head_dim(grad_out, padded), _with_head_dim(out, padded), lse, rng_state)
+    return tuple(_with_head_dim(grad, out.shape[-1]).contiguous() for grad in grads)
+
+
+def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in arguments[4:7])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:_PROBLEM_TENSORS])
+    ctx.settings = inputs[_PROBLEM_TENSORS:]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    grads = (None,) * 3 if grad_out is None else flash_attn_backward(grad_out, *ctx.saved_tensors, *ctx.settings)
+    return *grads, *[None] * (_PROBLEM_TENSORS - 3 + len(ctx.settings))
+
+
+flash_attn_forward.register_fake(_empty_outputs)
+flash_attn_backward.register_fake(_empty_gradients)
+flash_attn_forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,100 @@
+"""What an attention call asks for, apart from its tensors.
+
+Inside this package q, k and v are `(batch, tokens, heads, head_dim)`. A packed batch has `batch == 1`, and offsets.
+"""
+
+from typing import NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from ..transfer import upload
+
+
+class Offsets(NamedTuple):
+    """Where the sequences of a packed batch start and end."""
+
+    cu_seqlens: Tensor  # (sequences + 1,), int32, on the device
+    max_seqlen: int
+    host: Tensor | None = None  # the same on the CPU, where that costs no sync
+
+    @classmethod
+    def from_host(cls, cu_seqlens: Tensor, device: torch.device) -> Self:
+        host = cu_seqlens.to(torch.int32).contiguous()
+        longest = int(host.diff().max()) if len(host) > 1 else 0
+        return cls(upload(host, device), longest, host)
+
+    def to(self, device: torch.device) -> Self:
+        return self._replace(cu_seqlens=self.cu_seqlens.to(device))
+
+
+class Options(NamedTuple):
+    """A query sees `left` keys before its own place and `right` after it; -1 is unbounded, and causal is `right=0`.
+
+    The last query's place is the last key's.
+    """
+
+    softmax_scale: float
+    left: int = -1
+    right: int = -1
+    dropout_p: float = 0.0
+    deterministic: bool = False
+
+
+class Problem(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    queries: Offsets | None
+    keys: Offsets | None
+    options: Options
+
+    @property
+    def sequences(self) -> int:
+        return self.q.shape[0] if self.queries is None else self.queries.cu_seqlens.shape[0] - 1
+
+    @property
+    def is_empty(self) -> bool:
+        return self.sequences == 0 or self.q.numel() == 0 or self.k.numel() == 0
+
+    @property
+    def longest(self) -> tuple[int, int]:
+        """The most queries and the most keys in one sequence."""
+        if self.queries is None or self.keys is None:
+            return self.q.shape[1], self.k.shape[1]
+        return self.queries.max_seqlen, self.keys.max_seqlen
+
+    @property
+    def safe_longest(self) -> tuple[int, int]:
+        """`longest`, as FlashAttention-2's CUDA code must be told it.
+
+        Told of one query at most, that code assumes exactly one in each sequence. It also takes the longest key length
+        for an unbounded side of the window, which is too little where the queries are longer.
+        """
+        queries, keys = self.longest
+        return max(queries, 2), max(queries, keys, 2)
+
+    def offsets(self) -> tuple[Offsets, Offsets]:
+        """Offsets into the tokens of all batch entries, laid end to end. A dense batch gets evenly spaced ones."""
+        if self.queries is not None and self.keys is not None:
+            return self.queries, self.keys
+        steps = torch.arange(self.sequences + 1, device="cpu")
+        queries, keys = (Offsets.from_host(steps * length, self.q.device) for length in self.longest)
+        return queries, keys
+
+
+class Engine(Protocol):
+    """A module that computes attention inside the custom op. The problem is never empty."""
+
+    def forward(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The output, the `(batch, heads, tokens)` log-sum-exp, and two int64 that fix the dropout, if there is any."""
+
+    def backward(
+        self, problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of q, k and v."""
+
+
+def draw_rng_state(problem: Problem) -> Tensor | None:
+    """A dropout seed from the device's generator, which `manual_seed` sets and gradient checkpointing rewinds."""
+    return torch.randint(2**62, (2,), device=problem.q.device) if problem.options.dropout_p else None

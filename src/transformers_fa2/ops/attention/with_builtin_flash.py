@@ -1,0 +1,63 @@
+"""The engine that runs the variable-length FlashAttention-2 inside torch's CUDA build."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .problem import Offsets, Problem
+
+# Its backward pads each sequence to 128 rows of fp32, and its grid ends at 65,535 sequences.
+MAX_SEQUENCES = 4096
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """`(tokens, heads, head_dim)`, readable with 16-byte loads."""
+    flat = tensor.flatten(0, 1)
+    aligned = flat.stride(2) == 1 and (flat.stride(0) | flat.stride(1)) % 8 == 0 and flat.data_ptr() % 16 == 0
+    return flat if aligned else flat.clone(memory_format=torch.contiguous_format)
+
+
+def _arguments(problem: Problem, queries: Offsets, keys: Offsets) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    options = problem.options
+    return (
+        (queries.cu_seqlens, keys.cu_seqlens, *problem.safe_longest, options.dropout_p, options.right == 0),
+        {"scale": options.softmax_scale, "window_size_left": options.left, "window_size_right": options.right},
+    )
+
+
+def _fill_tail(tensor: Tensor, offsets: Offsets, value: float = 0.0) -> Tensor:
+    """The kernel leaves the tokens past the last offset unwritten."""
+    if offsets.host is not None:
+        tensor[int(offsets.host[-1]) :] = value
+        return tensor
+    tail = torch.arange(len(tensor), device=tensor.device) >= offsets.cu_seqlens[-1]
+    return tensor.masked_fill_(tail.view(-1, *[1] * (tensor.ndim - 1)), value)
+
+
+def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
+    queries, keys = problem.offsets()
+    arguments, keywords = _arguments(problem, queries, keys)
+    out, lse, rng_state, _, _ = torch.ops.aten._flash_attention_forward(
+        *map(_flat, problem[:3]), *arguments, False, **keywords
+    )
+    lse = _fill_tail(lse.T, queries, torch.inf).unflatten(0, problem.q.shape[:2]).mT
+    rng_state = rng_state.view(torch.int64) if problem.options.dropout_p else None
+    return _fill_tail(out, queries).unflatten(0, problem.q.shape[:2]), lse, rng_state
+
+
+def backward(
+    problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    queries, keys = problem.offsets()
+    arguments, keywords = _arguments(problem, queries, keys)
+    tensors = (grad_out.contiguous(), *problem[:3], out)
+    lse = lse.transpose(0, 1).flatten(1).contiguous()
+    grads = torch.ops.aten._flash_attention_backward(
+        *map(_flat, tensors), lse, *arguments, rng_state.view(torch.uint64), lse.new_empty(0), **keywords
+    )
+    grad_q, grad_k, grad_v = (
+        _fill_tail(grad, offsets).unflatten(0, tensor.shape[:2])
+        for grad, offsets, tensor in zip(grads, (queries, keys, keys), problem[:3], strict=True)
+    )
+    return grad_q, grad_k, grad_v

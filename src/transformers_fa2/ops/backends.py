@@ -1,0 +1,94 @@
+"""Which back ends can run here, and why not."""
+
+import functools
+import importlib
+import logging
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import torch
+
+logger = logging.getLogger(__name__)
+
+Backend = Literal["auto", "triton", "torch", "flash_attn"]
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
+HALF_TYPES = (torch.float16, torch.bfloat16)
+MAX_HEAD_DIM = 256
+
+
+class BackendUnavailableError(RuntimeError):
+    """A back end that was asked for by name cannot run."""
+
+    def __init__(self, backend: str, reason: str) -> None:
+        super().__init__(backend, reason)
+
+    def __str__(self) -> str:
+        return "The {} back end cannot run: {}.".format(*self.args)
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
+
+
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """The CUDA compute capability, or (0, 0) for anything that is not an NVIDIA GPU."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.version.cuda else (0, 0)
+
+
+def gpu_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """Why no flash attention kernel for GPUs, ours or another's, can take such tensors."""
+    if capability(device) < (8, 0):
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        return f"it needs an NVIDIA GPU of compute capability 8.0 or newer, and the device is {name}"
+    if dtype not in HALF_TYPES:
+        return f"it needs float16 or bfloat16, and the type is {dtype}"
+    return _head_obstacle(head_dim)
+
+
+def _head_obstacle(head_dim: int) -> str | None:
+    return f"the head size is {head_dim}, and its limit is {MAX_HEAD_DIM}" if head_dim > MAX_HEAD_DIM else None
+
+
+def failure_of(attempt: Callable[[], object]) -> str | None:
+    """What goes wrong in an import, a compile or a launch. These fail with many types of exception."""
+    try:
+        attempt()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        last_line = (str(error).strip().splitlines() or [""])[-1]
+        return f"{type(error).__name__}: {last_line.rstrip('.')}"
+    return None
+
+
+@functools.cache
+def triton_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """Why the package's kernels cannot take such tensors."""
+    if failure := failure_of(lambda: importlib.import_module("triton")):
+        return f"Triton does not import ({failure})"
+    if not importlib.import_module("triton").knobs.runtime.interpret:
+        return gpu_obstacle(device, dtype, head_dim)
+    if dtype not in (torch.float16, torch.float32):
+        return f"Triton's interpreter multiplies only float16 and float32 rightly, and the type is {dtype}"
+    return _head_obstacle(head_dim)
+
+
+@functools.cache
+def flash_attn_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """Why the flash-attn package cannot take such tensors."""
+    if failure := failure_of(lambda: importlib.import_module("flash_attn.flash_attn_interface")):
+        return f"flash-attn does not import ({failure})"
+    return _head_obstacle(head_dim) if flash_attn_is_triton_build() else gpu_obstacle(device, dtype, head_dim)
+
+
+def flash_attn_is_triton_build() -> bool:
+    """Whether flash-attn runs on its Triton code for AMD GPUs, which checks device and type for itself."""
+    return getattr(importlib.import_module("flash_attn.flash_attn_interface"), "USE_TRITON_ROCM", False)
+
+
+@functools.cache
+def report_fallback(reason: str) -> None:
+    """Say, once for each reason, that `auto` passed over the package's kernels."""
+    logger.warning("The triton back end cannot run: %s. The torch back end takes its place.", reason)

@@ -1,0 +1,203 @@
+"""The public attention functions against the definition, on every back end."""
+
+import functools
+import os
+import random
+import unittest
+from unittest import mock
+
+import torch
+from parameterized import parameterized
+
+from tests.ops.reference import (
+    assert_matches,
+    offsets,
+    packed_reference,
+    random_states,
+    reference_attention,
+    with_gradients,
+)
+from tests.testing_utils import DEVICE, ON_GPU, assert_as_accurate, on_every_backend, skip_without_window
+from transformers_fa2 import flash_attn_func, flash_attn_varlen_func
+
+MASKS = [
+    ("full", {}),
+    ("causal", {"causal": True}),
+    ("causal_window", {"causal": True, "window_size": (70, -1)}),
+    ("two_sided_window", {"window_size": (5, 40)}),
+    ("left_window", {"window_size": (33, -1)}),
+    ("own_key_only", {"window_size": (0, 0)}),
+]
+
+
+@on_every_backend
+class AttentionTest(unittest.TestCase):
+    def varlen(self, q_lengths, k_lengths, **options):
+        if "window_size" in options:
+            skip_without_window(self)
+        layout = offsets(q_lengths), offsets(k_lengths), max(q_lengths), max(k_lengths)
+        return lambda q, k, v: flash_attn_varlen_func(q, k, v, *layout, backend=self.backend, **options)
+
+    def check(self, q_lengths, k_lengths, heads=2, kv_heads=1, head_dim=32, **options):
+        states = random_states([sum(q_lengths)], [sum(k_lengths)], self.dtype, heads, kv_heads, head_dim)
+        results = with_gradients(self.varlen(q_lengths, k_lengths, **options), *states)
+        assert_matches(results, lambda *qkv: packed_reference(*qkv, q_lengths, k_lengths, **options)[0], *states)
+
+    @parameterized.expand(MASKS)
+    def test_odd_lengths(self, _, options):
+        lengths = [1, 113, 0, 203, 128, 113]
+        self.check(lengths, lengths, **options)
+
+    @parameterized.expand(MASKS)
+    def test_odd_unequal_lengths(self, _, options):
+        self.check([3, 140, 0, 5, 1], [203, 37, 9, 0, 130], **options)
+
+    @parameterized.expand([("causal", {"causal": True}), ("window", {"causal": True, "window_size": (300, 0)})])
+    def test_odd_long_sequence(self, _, options):
+        self.check([1023], [1023], heads=1, **options)
+
+    def test_odd_single_queries_beside_an_empty_sequence(self):
+        self.check([1, 0, 1], [40, 7, 3], heads=4, causal=True)
+
+    @parameterized.expand([(size,) for size in (8, 20, 32, 64, 80, 96, 128, 256)])
+    def test_odd_head_size(self, head_dim):
+        self.check([113, 30], [113, 70], head_dim=head_dim, causal=True)
+
+    @parameterized.expand([(group,) for group in (1, 3, 4, 7, 8, 24)])
+    def test_grouped_heads(self, group):
+        self.check([37], [41], heads=2 * group, kv_heads=2, causal=True)
+
+    def test_softmax_scale(self):
+        self.check([50], [50], causal=True, softmax_scale=0.37)
+
+    def test_random_problems(self):
+        draw = random.Random(0)
+        for _ in range(40 if ON_GPU else 6):
+            q_lengths, k_lengths = (
+                [draw.choice([0, 1, 64, draw.randrange(200)]) for _ in range(3)] + [9] for _ in "qk"
+            )
+            window = draw.choice([-1, draw.randrange(100)]), draw.choice([-1, 0, draw.randrange(100)])
+            self.check(q_lengths, k_lengths, window_size=window)
+
+    @parameterized.expand(
+        [(f"{name}_{q}_{k}", q, k, options) for name, options in MASKS[:4] for q, k in ((113, 113), (1, 90), (70, 20))]
+    )
+    def test_odd_dense(self, _, q_length, k_length, options):
+        if "window_size" in options:
+            skip_without_window(self)
+        states = random_states([2, q_length], [2, k_length], self.dtype)
+
+        def reference(*qkv):
+            return torch.stack([reference_attention(*row, **options)[0] for row in zip(*qkv, strict=True)])
+
+        function = functools.partial(flash_attn_func, backend=self.backend, **options)
+        assert_matches(with_gradients(function, *states), reference, *states)
+
+    def test_log_sum_exp(self):
+        q_lengths, k_lengths = [30, 9], [41, 4]
+        q, k, v, _ = random_states([39], [45], self.dtype)
+        out, lse, probabilities = self.varlen(q_lengths, k_lengths, causal=True, return_attn_probs=True)(q, k, v)
+        exact = packed_reference(q.double(), k.double(), v.double(), q_lengths, k_lengths, causal=True)[1]
+        plain = packed_reference(q, k, v, q_lengths, k_lengths, causal=True)[1]
+        self.assertEqual((out.shape, lse.dtype, probabilities.numel()), (q.shape, torch.float32, 0))
+        self.assertTrue(torch.equal(lse == torch.inf, exact == torch.inf))
+        assert_as_accurate(*(tensor[exact.isfinite()] for tensor in (lse, plain, exact)))
+
+        q, k, v, _ = random_states([2, 7], [2, 11], self.dtype)
+        lse = flash_attn_func(q, k, v, return_attn_probs=True, backend=self.backend)[1]
+        plain, exact = (
+            torch.stack(
+                [reference_attention(*row)[1] for row in zip(q.to(dtype), k.to(dtype), v.to(dtype), strict=True)]
+            )
+            for dtype in (self.dtype, torch.float64)
+        )
+        assert_as_accurate(lse, plain, exact)
+
+    def test_odd_nan_in_neighbours_and_past_the_last_offset(self):
+        lengths = [21, 70, 30]
+        states = random_states([160], [160], self.dtype)
+        clean = [tensor[21:91].clone() for tensor in states]
+        for tensor in states:
+            tensor[:21] = tensor[91:] = torch.nan
+        results = with_gradients(self.varlen(lengths, lengths, causal=True), *states)
+        middle = [result[21:91] for result in results]
+        assert_matches(middle, lambda *qkv: reference_attention(*qkv, causal=True)[0], *clean)
+        for result in results:
+            self.assertTrue((result[121:] == 0).all())
+
+    @parameterized.expand([("no_sequences", [], 4, 4), ("no_queries", [0], 0, 0), ("no_keys", [4], 4, 0)])
+    def test_empty(self, _, lengths, q_tokens, k_tokens):
+        states = random_states([q_tokens], [k_tokens], self.dtype)
+        layout = offsets(lengths), offsets([0] * len(lengths)), q_tokens, 0
+        results = with_gradients(lambda *qkv: flash_attn_varlen_func(*qkv, *layout, backend=self.backend), *states)
+        for result, like in zip(results, (states[0], *states[:3]), strict=True):
+            self.assertTrue(torch.equal(result, torch.zeros_like(like)))
+
+    @parameterized.expand(
+        [
+            (view, grad, packed)
+            for view, grad in (("fused", "transposed"), ("heads_first", "expanded"), ("unaligned", "transposed"))
+            for packed in (True, False)
+        ]
+    )
+    def test_odd_strides(self, view, grad_layout, packed):
+        q, k, v, grad = random_states([45], [45], self.dtype, heads=2, kv_heads=2)
+        views = {
+            "fused": torch.stack((q, k, v), dim=2).unbind(2),
+            "heads_first": [tensor.transpose(0, 1).contiguous().transpose(0, 1) for tensor in (q, k, v)],
+            "unaligned": [torch.nn.functional.pad(tensor, (1, 2))[..., 1:-2] for tensor in (q, k, v)],
+        }[view]
+        grad = grad.mT.contiguous().mT if grad_layout == "transposed" else grad[:1, :1, :1].expand_as(grad)
+
+        def dense(*qkv):
+            return flash_attn_func(*(tensor[None] for tensor in qkv), causal=True, backend=self.backend).squeeze(0)
+
+        results = with_gradients(self.varlen([45], [45], causal=True) if packed else dense, *views, grad)
+        assert_matches(results, lambda *qkv: reference_attention(*qkv, causal=True)[0], q, k, v, grad)
+
+    def test_odd_dropout(self):
+        if self.backend == "flash_attn" and not ON_GPU:
+            self.skipTest("flash-attn's reference mode has a fixed dropout seed")
+        states = random_states([150], [64], self.dtype, head_dim=64)
+        function = self.varlen([150], [64], dropout_p=0.25)
+
+        def seeded(*qkv):
+            torch.manual_seed(1)
+            return function(*qkv)
+
+        # With the identity as values, the output is the weights after dropout.
+        identity = torch.eye(64, dtype=self.dtype, device=DEVICE)[:, None]
+        kept = seeded(torch.zeros_like(states[0]), states[1], identity).transpose(0, 1) > 0
+        self.assertAlmostEqual(kept.float().mean().item(), 0.75, delta=0.02)
+        self.assertFalse(torch.equal(kept[0], kept[1]))
+        self.assertFalse(torch.equal(function(*states[:3]), function(*states[:3])))
+        assert_matches(
+            with_gradients(seeded, *states), lambda *qkv: reference_attention(*qkv, keep=kept / 0.75)[0], *states
+        )
+
+    @parameterized.expand(
+        [(switch, packed) for switch in ("argument", "environment", "torch") for packed in (True, False)]
+    )
+    def test_deterministic_backward(self, switch, packed):
+        length = 2000 if ON_GPU else 70
+        states = random_states([length], [length], self.dtype, heads=4, head_dim=64)
+        options = {"causal": True, "deterministic": switch == "argument"}
+        function = self.varlen([length], [length], **options)
+        if not packed:
+            states = [tensor[None] for tensor in states]
+            function = functools.partial(flash_attn_func, backend=self.backend, **options)
+        self.addCleanup(torch.use_deterministic_algorithms, False)
+        torch.use_deterministic_algorithms(switch == "torch")
+        with mock.patch.dict(os.environ, {"FLASH_ATTENTION_DETERMINISTIC": str(int(switch == "environment"))}):
+            first, *others = (with_gradients(function, *states) for _ in range(5 if ON_GPU else 2))
+        for other in others:
+            self.assertTrue(all(map(torch.equal, first, other)))
+
+    def test_compiles_to_one_graph(self):
+        if self.backend == "flash_attn":
+            self.skipTest("flash-attn's own ops are not ours to trace")
+        torch.compiler.reset()
+        states = random_states([40], [40], self.dtype)
+        function = self.varlen([13, 27], [13, 27], causal=True)
+        results = with_gradients(torch.compile(function, fullgraph=True, backend="aot_eager"), *states)
+        assert_matches(results, lambda *qkv: packed_reference(*qkv, [13, 27], [13, 27], causal=True)[0], *states)

@@ -1,0 +1,153 @@
+"""Argument checks, the custom ops' contracts, and the choice of back end."""
+
+import subprocess
+import sys
+import unittest
+from unittest import mock
+
+import torch
+from parameterized import parameterized
+
+from tests.ops.reference import assert_matches, offsets, packed_reference, random_states, with_gradients
+from tests.testing_utils import DEVICE, HAS_FLASH_ATTN, require_triton
+from transformers_fa2 import BackendUnavailableError, flash_attn_func, flash_attn_varlen_func
+from transformers_fa2.ops import backends
+from transformers_fa2.ops.attention import Traits, engines, per_document, with_builtin_flash, with_triton
+
+
+class ArgumentTest(unittest.TestCase):
+    @parameterized.expand(
+        [
+            ({"softcap": 30.0}, NotImplementedError, "softcap"),
+            ({"alibi_slopes": torch.ones(2)}, NotImplementedError, "alibi_slopes"),
+            ({"backend": "cuda"}, ValueError, "backend must be one of"),
+            ({"dropout_p": 1.0}, ValueError, "dropout_p"),
+            ({"softmax_scale": -1.0}, ValueError, "softmax_scale"),
+            ({"window_size": (-2, 0)}, ValueError, "window_size"),
+            ({"k": torch.zeros(1, 5, 1, 32)}, ValueError, r"\(1, 5, 1, 32\)"),
+            ({"q": torch.zeros(4, 2, 32)}, ValueError, "batch, seqlen, heads, head_dim"),
+            ({"q": torch.zeros(2, 4, 2, 32)}, ValueError, "batch size"),
+            ({"q": torch.zeros(1, 4, 2, 32).half()}, ValueError, "one floating-point type"),
+            (dict.fromkeys("kv", torch.zeros(1, 4, 3, 32)), ValueError, "no multiple"),
+        ]
+    )
+    def test_bad_argument(self, change, error, message):
+        arguments = {"q": torch.zeros(1, 4, 2, 32), "k": torch.zeros(1, 4, 1, 32), "v": torch.zeros(1, 4, 1, 32)}
+        with self.assertRaisesRegex(error, message):
+            flash_attn_func(**arguments | change)
+
+    @parameterized.expand(
+        [([0, 5, 3], "falls from 5 to 3"), ([0, 4, 9], "ends at 9"), ([1, 4, 8], "starts at 1"), ([0, 8], "one shape")]
+    )
+    def test_bad_offsets(self, values, message):
+        q = torch.zeros(8, 1, 16)
+        with self.assertRaisesRegex(ValueError, f"cu_seqlens_q.*{message}"):
+            flash_attn_varlen_func(q, q, q, torch.tensor(values).int(), torch.tensor([0, 4, 8]).int(), 8, 8)
+
+    def test_too_many_tokens(self):
+        q = torch.zeros(1, 1, 1, 16).expand(1, 2**29 + 1, 1, 16)
+        with self.assertRaisesRegex(ValueError, "limit"):
+            flash_attn_func(q, q, q)
+
+
+class CustomOpTest(unittest.TestCase):
+    @parameterized.expand([(False,), (True,)])
+    def test_opcheck(self, packed):
+        q, k, v, _ = (tensor.requires_grad_() for tensor in random_states([1, 12], [1, 12], torch.float32))
+        cu_seqlens = offsets([5, 7]) if packed else None
+        arguments = (q, k, v, cu_seqlens, None, cu_seqlens, None, 12, 12, 0.2, -1, 0, 0.0, False, True, "torch")
+        results = torch.library.opcheck(torch.ops.transformers_fa2.flash_attn_forward, arguments)
+        self.assertEqual(set(results.values()), {"SUCCESS"})
+
+    @parameterized.expand([(True,), (False,)])
+    def test_small_pieces(self, fused):
+        q_lengths, k_lengths, options = [40, 40, 40, 9], [50, 50, 50, 3], {"window_size": (20, 3)}
+        states = random_states([129], [153], torch.float32)
+        layout = offsets(q_lengths), offsets(k_lengths), 40, 50
+        with (
+            mock.patch.multiple(per_document, SCORES_PER_PIECE=1000, QUERIES_PER_PIECE=7),
+            mock.patch.object(per_document, "_is_fused", return_value=fused and DEVICE.type == "cpu"),
+        ):
+            results = with_gradients(lambda *qkv: flash_attn_varlen_func(*qkv, *layout, **options), *states)
+        assert_matches(results, lambda *qkv: packed_reference(*qkv, q_lengths, k_lengths, **options)[0], *states)
+
+
+class ChoiceTest(unittest.TestCase):
+    """The choice on GPUs that this machine may not have."""
+
+    traits = Traits(torch.device("cuda", 7), torch.float16, 128, 4, packed=True)
+
+    def pose_as(self, capability, triton_failure=None, launch_failure=None):
+        for patcher in (
+            mock.patch.object(backends, "capability", return_value=capability),
+            mock.patch.object(engines, "capability", return_value=capability),
+            mock.patch("torch.cuda.get_device_name", return_value="Tesla T4"),
+            mock.patch.object(engines, "triton_obstacle", return_value=triton_failure),
+            mock.patch.object(with_triton, "launch_obstacle", return_value=launch_failure),
+        ):
+            self.enterContext(patcher)
+        backends.report_fallback.cache_clear()
+
+    @parameterized.expand(
+        [
+            ((9, 0), {}, with_triton),
+            ((8, 0), {}, with_builtin_flash),
+            ((8, 0), {"deterministic": True}, with_triton),
+            ((8, 9), {"sequences": 80_000}, with_triton),
+            ((9, 0), {"dtype": torch.float32}, per_document),
+        ]
+    )
+    def test_auto(self, capability, change, engine):
+        self.pose_as(capability)
+        with self.assertNoLogs(backends.logger):
+            self.assertIs(engines.choose_engine("auto", self.traits._replace(**change)).engine, engine)
+
+    @parameterized.expand(
+        [
+            ((9, 0), {"triton_failure": "Triton does not import"}, with_builtin_flash, "does not import"),
+            ((9, 0), {"launch_failure": "Failed to find C compiler"}, with_builtin_flash, "C compiler"),
+            ((7, 5), {"triton_failure": "the device is Tesla T4"}, per_document, "Tesla T4"),
+        ]
+    )
+    def test_auto_falls_back_once_and_a_named_back_end_raises(self, capability, failure, engine, reason):
+        self.pose_as(capability, **failure)
+        with self.assertLogs(backends.logger) as logs:
+            for _ in range(3):
+                self.assertIs(engines.choose_engine("auto", self.traits).engine, engine)
+        self.assertEqual(len(logs.output), 1)
+        self.assertIn(reason, logs.output[0])
+        with self.assertRaisesRegex(BackendUnavailableError, reason):
+            engines.choose_engine("triton", self.traits)
+
+
+class UnavailableTest(unittest.TestCase):
+    @require_triton
+    def test_a_kernel_that_does_not_compile_is_named(self):
+        q = torch.zeros(1, 4, 5, 48, dtype=torch.float16, device=DEVICE)
+        self.addCleanup(with_triton.launch_obstacle.cache_clear)
+        broken = mock.patch("transformers_fa2.kernels.attention.Attention.forward", side_effect=RuntimeError("no cc"))
+        with broken, self.assertRaisesRegex(BackendUnavailableError, "RuntimeError: no cc"):
+            flash_attn_func(q, q, q, backend="triton")
+
+    @require_triton
+    def test_head_size_past_the_limit(self):
+        q = torch.ones(1, 4, 1, 272, dtype=torch.float16, device=DEVICE)
+        with self.assertRaisesRegex(BackendUnavailableError, "272"):
+            flash_attn_func(q, q, q, backend="triton")
+        torch.testing.assert_close(flash_attn_func(q, q, q, window_size=(1, 0)), q)
+
+    @unittest.skipIf(HAS_FLASH_ATTN, "needs flash-attn to be absent")
+    def test_flash_attn_is_missing(self):
+        q = torch.zeros(1, 4, 1, 16, dtype=torch.float16, device=DEVICE)
+        with self.assertRaisesRegex(BackendUnavailableError, "flash-attn does not import"):
+            flash_attn_func(q, q, q, backend="flash_attn")
+
+    def test_the_package_runs_without_triton(self):
+        script = (
+            "import sys; sys.modules['triton'] = None; import torch, transformers_fa2 as fa2; q = torch.ones(1, 4, 1, 16)\n"
+            "print(fa2.flash_attn_func(q, q, q, window_size=(1, 0)).mean().item())\n"
+            "fa2.flash_attn_func(q, q, q, backend='triton')"
+        )
+        result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+        self.assertEqual(result.stdout, "1.0\n")
+        self.assertIn("The triton back end cannot run: Triton does not import", result.stderr)

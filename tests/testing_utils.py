@@ -1,0 +1,69 @@
+"""The device, the back ends that it has, the skips, and the measured tolerance."""
+
+import importlib.util
+import os
+import unittest
+from typing import NamedTuple
+
+import torch
+from parameterized import parameterized_class
+
+from transformers_fa2.ops.backends import flash_attn_obstacle, triton_obstacle
+
+DEVICE = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
+ON_GPU = DEVICE.type == "cuda"
+HAS_TRITON = triton_obstacle(DEVICE, torch.float16, 64) is None
+HAS_FLASH_ATTN = flash_attn_obstacle(DEVICE, torch.float16, 64) is None
+
+require_gpu = unittest.skipUnless(ON_GPU, "needs a GPU")
+require_two_gpus = unittest.skipUnless(torch.cuda.device_count() > 1, "needs two GPUs")
+require_triton = unittest.skipUnless(HAS_TRITON, "needs Triton")
+require_bitsandbytes = unittest.skipUnless(importlib.util.find_spec("bitsandbytes"), "needs bitsandbytes")
+slow = unittest.skipUnless(os.environ.get("RUN_SLOW") == "1", "slow: set RUN_SLOW=1")
+
+if HAS_FLASH_ATTN and not ON_GPU:
+    # flash-attn's reference mode is plain torch, but its ops are registered for CUDA only.
+    from flash_attn import flash_attn_interface
+
+    for op in (flash_attn_interface._flash_attn_varlen_forward, flash_attn_interface._flash_attn_varlen_backward):
+        op.register_kernel("cpu")(op._init_fn)
+
+
+class Setup(NamedTuple):
+    backend: str
+    dtype: torch.dtype
+
+
+# Triton's interpreter multiplies bf16 wrongly.
+SETUPS = [
+    Setup("torch", torch.float32),
+    *[Setup("triton", torch.float16)] * HAS_TRITON,
+    *[Setup("torch", torch.float16), Setup("auto", torch.bfloat16)] * ON_GPU,
+    *[Setup("flash_attn", torch.float16)] * HAS_FLASH_ATTN,
+]
+
+
+def on_every_backend(cls):
+    """Repeat a test class for each of `SETUPS`, with `backend` and `dtype` as attributes."""
+
+    def name(cls, index, values):
+        return f"{cls.__name__}_on_{values['backend']}_{str(values['dtype']).removeprefix('torch.')}"
+
+    parameterized_class(Setup._fields, SETUPS, class_name_func=name)(cls)
+    return None  # the repeats are in the module now, and the class itself must not be collected
+
+
+def skip_without_window(test):
+    if test.backend == "flash_attn" and not ON_GPU:
+        test.skipTest("flash-attn's reference mode has no sliding window")
+
+
+def largest_error(actual, reference):
+    assert actual.shape == reference.shape, f"{actual.shape} is not {reference.shape}"
+    return (actual.double() - reference.double()).abs().max().item() if actual.numel() else 0.0
+
+
+def assert_as_accurate(actual, plain, reference, factor=2, what="result"):
+    """`actual` may be `factor` times as far from `reference` as `plain` is, which is plain torch in the same type."""
+    error, allowed = largest_error(actual, reference), factor * largest_error(plain, reference) + 1e-5
+    assert error <= allowed, f"{what} is off by {error:.3g}, and {allowed:.3g} is allowed"

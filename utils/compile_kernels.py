@@ -1,0 +1,72 @@
+"""Compile every kernel for GPUs that this machine does not have, and check that each fits their shared memory."""
+
+import importlib
+import itertools
+import os
+import pkgutil
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+import torch
+import triton
+from offline import compiling_for, registers_and_stack
+
+from transformers_fa2 import kernels
+from transformers_fa2.kernels.attention import Attention
+
+# The most that one block may have, by compute capability.
+SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
+
+
+def attention(head_dim, dtype, packed, dropout):
+    q = torch.zeros(1, 32, 8, head_dim, dtype=dtype)
+    offsets = torch.tensor([0, 32], dtype=torch.int32) if packed else None
+    seed = torch.zeros(2, dtype=torch.int64) if dropout else None
+    launcher = Attention(q, q[:, :, :2], q[:, :, :2], offsets, offsets, (-1, 0), 1.0, 0.1 * dropout, seed)
+    out, lse = launcher.forward()
+    launcher.backward(out, out, lse)
+
+
+# Every row of the tile tables, and each compile-time option at least once.
+CASES = [
+    (attention, 64, torch.float16, False, False),
+    (attention, 128, torch.bfloat16, True, False),
+    (attention, 256, torch.bfloat16, True, False),
+    (attention, 80, torch.float16, True, True),
+]
+
+
+def compile_case(capability, case):
+    launch, *arguments = case
+    with compiling_for(capability) as compiled:
+        launch(*arguments)
+    return [
+        (capability, kernel.name, arguments, kernel.metadata.shared, *registers_and_stack(kernel))
+        for kernel in compiled
+    ]
+
+
+def kernel_names():
+    modules = (
+        importlib.import_module(f"{kernels.__name__}.{info.name}") for info in pkgutil.iter_modules(kernels.__path__)
+    )
+    return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+
+
+def main():
+    with ProcessPoolExecutor(min(os.cpu_count(), 8)) as pool:
+        jobs = zip(*itertools.product(SHARED_BYTES, CASES), strict=True)
+        results = list(itertools.chain.from_iterable(pool.map(compile_case, *jobs)))
+    faults = [f"{name} is in no case" for name in kernel_names() - {result[1] for result in results}]
+    for capability, name, arguments, shared, registers, stack in results:
+        line = f"Triton {triton.__version__} sm{capability} {name}{tuple(arguments)}"
+        print(f"{line}: {shared} shared bytes, {registers} registers, {stack} stack bytes")
+        if shared > SHARED_BYTES[capability]:
+            faults.append(f"{line} needs {shared} bytes of shared memory, and has {SHARED_BYTES[capability]}")
+    return "\n".join(faults) or None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
