@@ -40,8 +40,10 @@ test-slow: $(VENV)/installed
 test-oldest: $(VENV)/transformers-5.17
 	PYTHONPATH=$< $(PYTEST) tests/models tests/integration
 
-test-flash-attn: $(VENV)/flash-attn
-	FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE FLASH_ATTENTION_TRITON_AMD_REF=1 PYTHONPATH=$< $(PYTEST) -k _on_flash_attn
+# flash-attn's reference mode, which runs on a CPU, imports only under the older Triton.
+test-flash-attn: $(VENV)/flash-attn $(VENV)/triton-3.6
+	FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE FLASH_ATTENTION_TRITON_AMD_REF=1 PYTHONPATH=$<:$(word 2,$^) \
+		$(PYTEST) -k _on_flash_attn
 
 kernels: $(VENV)/triton-3.6 $(VENV)/triton-3.9
 	for triton in $^; do PYTHONPATH=$$triton $(BIN)/python utils/compile_kernels.py || exit; done

@@ -19,6 +19,7 @@ require_gpu = unittest.skipUnless(ON_GPU, "needs a GPU")
 require_two_gpus = unittest.skipUnless(torch.cuda.device_count() > 1, "needs two GPUs")
 require_triton = unittest.skipUnless(HAS_TRITON, "needs Triton")
 require_bitsandbytes = unittest.skipUnless(importlib.util.find_spec("bitsandbytes"), "needs bitsandbytes")
+require_hub = unittest.skipIf(os.environ.get("HF_HUB_OFFLINE") == "1", "needs the Hub")
 slow = unittest.skipUnless(os.environ.get("RUN_SLOW") == "1", "slow: set RUN_SLOW=1")
 
 if HAS_FLASH_ATTN and not ON_GPU:
@@ -53,9 +54,9 @@ def on_every_backend(cls):
     return None  # the repeats are in the module now, and the class itself must not be collected
 
 
-def skip_without_window(test):
+def skip_in_reference_mode(test):
     if test.backend == "flash_attn" and not ON_GPU:
-        test.skipTest("flash-attn's reference mode has no sliding window")
+        test.skipTest("not in flash-attn's reference mode")
 
 
 def largest_error(actual, reference):

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .ops.attention import Offsets, check_offsets
@@ -36,7 +35,7 @@ def unpad_input(
     taken = real | host.get("unused_mask", real)
     device = hidden_states.device
     indices = upload(taken.flatten().nonzero()[:, 0], device)
-    offsets = offsets_of(taken.sum(1), device)
+    offsets = Offsets.from_lengths(taken.sum(1), device)
     used = upload(real.sum(1, dtype=torch.int32), device)
     return hidden_states.flatten(0, 1).index_select(0, indices), indices, offsets.cu_seqlens, offsets.max_seqlen, used
 
@@ -46,10 +45,6 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
     _check_shape("indices", indices, tuple(hidden_states.shape), [tuple(hidden_states.shape[:1])])
     padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
     return padded.index_copy_(0, indices.long(), hidden_states).unflatten(0, (batch, seqlen))
-
-
-def offsets_of(lengths: Tensor, device: torch.device) -> Offsets:
-    return Offsets.from_host(F.pad(lengths.cumsum(0), (1, 0)), device)
 
 
 @dataclass(frozen=True)
@@ -108,7 +103,7 @@ class Batch:
         return replace(
             self,
             documents=documents.view(self.rows, self.columns),
-            offsets=offsets_of(numbers.bincount(minlength=self.rows + int(splits.sum())), device),
+            offsets=Offsets.from_lengths(numbers.bincount(minlength=self.rows + int(splits.sum())), device),
             indices=upload(indices, device) if padded else None,
         )
 

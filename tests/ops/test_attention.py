@@ -17,7 +17,7 @@ from tests.ops.reference import (
     reference_attention,
     with_gradients,
 )
-from tests.testing_utils import DEVICE, ON_GPU, assert_as_accurate, on_every_backend, skip_without_window
+from tests.testing_utils import DEVICE, ON_GPU, assert_as_accurate, on_every_backend, skip_in_reference_mode
 from transformers_fa2 import flash_attn_func, flash_attn_varlen_func
 
 MASKS = [
@@ -34,7 +34,7 @@ MASKS = [
 class AttentionTest(unittest.TestCase):
     def varlen(self, q_lengths, k_lengths, **options):
         if "window_size" in options:
-            skip_without_window(self)
+            skip_in_reference_mode(self)
         layout = offsets(q_lengths), offsets(k_lengths), max(q_lengths), max(k_lengths)
         return lambda q, k, v: flash_attn_varlen_func(q, k, v, *layout, backend=self.backend, **options)
 
@@ -84,7 +84,7 @@ class AttentionTest(unittest.TestCase):
     )
     def test_odd_dense(self, _, q_length, k_length, options):
         if "window_size" in options:
-            skip_without_window(self)
+            skip_in_reference_mode(self)
         states = random_states([2, q_length], [2, k_length], self.dtype)
 
         def reference(*qkv):
@@ -94,6 +94,7 @@ class AttentionTest(unittest.TestCase):
         assert_matches(with_gradients(function, *states), reference, *states)
 
     def test_log_sum_exp(self):
+        skip_in_reference_mode(self)
         q_lengths, k_lengths = [30, 9], [41, 4]
         q, k, v, _ = random_states([39], [45], self.dtype)
         out, lse, probabilities = self.varlen(q_lengths, k_lengths, causal=True, return_attn_probs=True)(q, k, v)
@@ -156,8 +157,7 @@ class AttentionTest(unittest.TestCase):
         assert_matches(results, lambda *qkv: reference_attention(*qkv, causal=True)[0], q, k, v, grad)
 
     def test_odd_dropout(self):
-        if self.backend == "flash_attn" and not ON_GPU:
-            self.skipTest("flash-attn's reference mode has a fixed dropout seed")
+        skip_in_reference_mode(self)
         states = random_states([150], [64], self.dtype, head_dim=64)
         function = self.varlen([150], [64], dropout_p=0.25)
 
@@ -195,7 +195,7 @@ class AttentionTest(unittest.TestCase):
 
     def test_compiles_to_one_graph(self):
         if self.backend == "flash_attn":
-            self.skipTest("flash-attn's own ops are not ours to trace")
+            self.skipTest("the flash_attn back end reads its offsets on the host")
         torch.compiler.reset()
         states = random_states([40], [40], self.dtype)
         function = self.varlen([13, 27], [13, 27], causal=True)

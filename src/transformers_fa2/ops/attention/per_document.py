@@ -40,7 +40,7 @@ def _tokens_first(piece: Tensor) -> Tensor:
 
 
 def _spans(offsets: Offsets) -> Iterator[tuple[int, int]]:
-    return itertools.pairwise((offsets.cu_seqlens if offsets.host is None else offsets.host).tolist())
+    return itertools.pairwise(offsets.on_host().tolist())
 
 
 def _is_fused(problem: Problem) -> bool:

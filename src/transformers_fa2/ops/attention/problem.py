@@ -24,6 +24,14 @@ class Offsets(NamedTuple):
         longest = int(host.diff().max()) if len(host) > 1 else 0
         return cls(upload(host, device), longest, host)
 
+    @classmethod
+    def from_lengths(cls, lengths: Tensor, device: torch.device) -> Self:
+        return cls.from_host(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), device)
+
+    def on_host(self) -> Tensor:
+        """The offsets on the CPU, at the cost of a sync if they are not there yet."""
+        return self.cu_seqlens.cpu() if self.host is None else self.host
+
     def to(self, device: torch.device) -> Self:
         return self._replace(cu_seqlens=self.cu_seqlens.to(device))
 

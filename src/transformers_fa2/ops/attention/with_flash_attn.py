@@ -4,29 +4,47 @@ import torch
 from torch import Tensor
 
 from ..backends import BackendUnavailableError, flash_attn_is_triton_build, flash_attn_obstacle
-from .problem import Problem
+from ..transfer import upload
+from .problem import Offsets, Problem
+
+
+def _live_tokens(problem: Problem) -> list[tuple[Tensor, Offsets]]:
+    """For queries and for keys, the indices and offsets of the tokens whose sequence has both.
+
+    The package leaves tokens past the last offset unwritten, and some of its builds fail on an empty sequence.
+    """
+    lengths = [side.on_host().diff().long() for side in problem.offsets()]
+    live = (lengths[0] > 0) & (lengths[1] > 0)
+    device = problem.q.device
+    return [
+        (upload(live.repeat_interleave(side).nonzero()[:, 0], device), Offsets.from_lengths(side[live], device))
+        for side in lengths
+    ]
+
+
+def _gather(states: Tensor, indices: Tensor) -> Tensor:
+    flat = states.flatten(0, 1)
+    return flat if len(indices) == len(flat) else flat.index_select(0, indices)
+
+
+def _scatter(flat: Tensor, indices: Tensor, shape: torch.Size, fill: float) -> Tensor:
+    if len(indices) < shape[0] * shape[1]:
+        flat = flat.new_full((shape[0] * shape[1], *flat.shape[1:]), fill).index_copy(0, indices, flat)
+    return flat.unflatten(0, shape[:2])
 
 
 def attend(problem: Problem, need_lse: bool) -> tuple[Tensor, Tensor | None]:
-    q, options = problem.q, problem.options
+    q, k, v, _, _, options = problem
     if reason := flash_attn_obstacle(q.device, q.dtype, q.shape[-1]):
         raise BackendUnavailableError("flash_attn", reason)
-    if flash_attn_is_triton_build() and (options.left >= 0 or options.right > 0):
+    if flash_attn_is_triton_build() and (0 <= options.left < problem.longest[1] - 1 or options.right > 0):
         raise BackendUnavailableError("flash_attn", "its Triton build for AMD GPUs ignores a sliding window")
     from flash_attn import flash_attn_varlen_func
 
-    queries, keys = problem.offsets()
-    # The package leaves tokens past the last offset unwritten, in the output and in the gradients.
-    q_tail, k_tail = (
-        (torch.arange(tensor.shape[0] * tensor.shape[1], device=q.device) >= offsets.cu_seqlens[-1])[:, None, None]
-        for tensor, offsets in ((q, queries), (problem.k, keys))
-    )
-    tensors = [
-        tensor.flatten(0, 1).masked_fill(tail, 0)
-        for tensor, tail in zip(problem[:3], (q_tail, k_tail, k_tail), strict=True)
-    ]
+    (query_indices, queries), (key_indices, keys) = _live_tokens(problem)
+    tokens = _gather(q, query_indices), _gather(k, key_indices), _gather(v, key_indices)
     result = flash_attn_varlen_func(
-        *tensors,
+        *tokens,
         queries.cu_seqlens,
         keys.cu_seqlens,
         *problem.safe_longest,
@@ -37,7 +55,5 @@ def attend(problem: Problem, need_lse: bool) -> tuple[Tensor, Tensor | None]:
         deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled(),
         return_attn_probs=need_lse,
     )
-    out = (result[0] if need_lse else result).masked_fill(q_tail, 0).view(q.shape)
-    if not need_lse:
-        return out, None
-    return out, result[1].T.masked_fill(q_tail[:, 0], torch.inf).view(q.shape[:3]).mT
+    out = _scatter(result[0] if need_lse else result, query_indices, q.shape, 0.0)
+    return out, _scatter(result[1].T, query_indices, q.shape, torch.inf).mT if need_lse else None

@@ -1,0 +1,18 @@
+"""The `transformers-fa2` command."""
+
+import typer
+
+from . import bench
+from .env import env
+from .generate import generate
+
+app = typer.Typer(
+    help="FlashAttention-2 for Llama, Mistral, Phi and Persimmon.", no_args_is_help=True, add_completion=False
+)
+app.command()(generate)
+app.add_typer(bench.app, name="bench")
+app.command()(env)
+
+
+def main() -> None:
+    app(prog_name="transformers-fa2")

@@ -1,0 +1,10 @@
+"""`transformers-fa2 bench`: the package beside its peers, in one run on the user's own device."""
+
+import typer
+
+from .attention import attention
+from .forward import forward
+
+app = typer.Typer(help="Time the package beside its peers.", no_args_is_help=True)
+app.command()(attention)
+app.command()(forward)

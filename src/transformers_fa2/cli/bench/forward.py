@@ -1,0 +1,71 @@
+"""`transformers-fa2 bench forward`: a whole model's forward pass, beside stock `sdpa`."""
+
+import functools
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from ...integration import patch, unpatch
+from ..common import DataType, find_device, reported
+from .geometries import MODEL_HELP, build_model
+from .measuring import extra_bytes, median_seconds
+from .report import JsonOption, Row, report
+
+# A fine-tuning batch with log-normal lengths for a GPU, and a smaller one, half padding, for a CPU.
+DEFAULTS = {
+    "cuda": ("mistral-7b", (1972, 378, 69, 821, 185, 139, 708, 1047)),
+    "cpu": ("HuggingFaceTB/SmolLM2-135M-Instruct", (256, 192, 160, 128, 112, 80, 64, 32)),
+}
+
+
+def _forward(model: Any, lengths: list[int]) -> dict[str, Any]:
+    """Ours and stock's forward pass over the same right-padded batch, on the same weights."""
+    input_ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)), device=model.device)
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long().to(model.device)
+
+    def run(switch: Any) -> None:
+        if (switch is patch) != (model.config._attn_implementation != "sdpa"):
+            switch(model)
+        model(input_ids=input_ids, attention_mask=mask, use_cache=False)
+
+    return {"ours": functools.partial(run, patch), "sdpa": functools.partial(run, unpatch)}
+
+
+def _speed(model: Any, batch: str, lengths: list[int], repeats: int) -> Row:
+    seconds = median_seconds(_forward(model, lengths), model.device, repeats)
+    return {
+        "batch": f"{batch}, {len(lengths)} x {max(lengths)}",
+        "real tokens": sum(lengths),
+        "ours, ms": seconds["ours"] * 1e3,
+        "sdpa, ms": seconds["sdpa"] * 1e3,
+        "speed-up": seconds["sdpa"] / seconds["ours"],
+    }
+
+
+def _memory(model: Any, lengths: list[int]) -> Row:
+    short, long = (extra_bytes(_forward(model, [length * factor for length in lengths])["ours"]) for factor in (1, 10))
+    return {"padded batch, GB": short / 1e9, "ten times as long, GB": long / 1e9, "ratio": long / short}
+
+
+def forward(
+    model_name: Annotated[str | None, typer.Option("--model", help=MODEL_HELP)] = None,
+    length: Annotated[
+        list[int] | None, typer.Option(min=1, help="A row's real tokens. Give it once for each row.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1)] = 7,
+    dtype: DataType = DataType.auto,
+    json_path: JsonOption = None,
+) -> None:
+    """Time the forward pass on a padded and an unpadded batch, and on a GPU measure how its memory grows."""
+    device = find_device()
+    default_model, default_lengths = DEFAULTS[device.type]
+    name, lengths = model_name or default_model, length or list(default_lengths)
+    model = build_model(name, device, dtype.on(device))
+    with torch.no_grad(), reported("the benchmark failed"):
+        batches = {"padded": lengths, "unpadded": [max(lengths)] * len(lengths)}
+        title = f"Forward pass of {name} in {model.dtype}"
+        tables = {title: [_speed(model, batch, rows, repeats) for batch, rows in batches.items()]}
+        if device.type == "cuda":
+            tables["Our memory beyond the weights"] = [_memory(model, lengths)]
+    report(tables, device, json_path)

@@ -1,0 +1,40 @@
+"""Clocks and memory gauges."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+Work = Callable[[], object]
+
+
+def wall_seconds(work: Work, device: torch.device) -> float:
+    """One run by the host's clock, the device's queue included."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    work()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def median_seconds(works: dict[str, Work], device: torch.device, repeats: int) -> dict[str, float]:
+    """After one warm-up the contenders take turns, so that drifting clocks treat them alike."""
+    rounds = [{name: wall_seconds(work, device) for name, work in works.items()} for _ in range(repeats + 1)]
+    return {name: statistics.median(times[name] for times in rounds[1:]) for name in works}
+
+
+def kernel_seconds(work: Work) -> float:
+    """The median time on the GPU, with its L2 cache flushed before each run."""
+    from triton.testing import do_bench
+
+    return do_bench(work, warmup=10, rep=60, return_mode="median") / 1e3
+
+
+def extra_bytes(work: Work) -> int:
+    """The most GPU memory that `work` holds beyond what was held before."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before

@@ -1,0 +1,58 @@
+"""What the commands share: errors, the device, and loading a model."""
+
+import contextlib
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Any, NoReturn
+
+import torch
+import typer
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ..models import ATTENTION_CLASSES
+from ..models.settings import FLASH_ATTENTION_2
+from ..ops.backends import BackendUnavailableError, capability
+
+
+class DataType(StrEnum):
+    auto = "auto"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+
+    def on(self, device: torch.device) -> torch.dtype:
+        """`auto` is fp32 on a CPU, and on a GPU the half type that it has units for."""
+        if self is not DataType.auto:
+            return getattr(torch, self.value)
+        if device.type == "cpu":
+            return torch.float32
+        return torch.bfloat16 if capability(device) >= (8, 0) else torch.float16
+
+
+def fail(message: str) -> NoReturn:
+    typer.echo(f"Error: {' '.join(message.split())}", err=True)
+    raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def reported(context: str) -> Iterator[None]:
+    """Turn the errors that a user's input can cause into one line and a nonzero exit."""
+    try:
+        yield
+    except (OSError, ValueError, BackendUnavailableError, torch.OutOfMemoryError) as error:
+        fail(f"{context}: {error}")
+
+
+def find_device(name: str | None = None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        fail(f"cannot use the device {name}: {str(error).splitlines()[0]}")
+
+
+def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    with reported(f"cannot load {name}"):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.model_type not in ATTENTION_CLASSES:
+            fail(f"{name} is a {config.model_type} model; the supported ones are {', '.join(ATTENTION_CLASSES)}.")
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=FLASH_ATTENTION_2).to(device)

@@ -1,0 +1,16 @@
+"""Every wrap of a stock class. A model that does not ask for `flash_attention_2` passes straight through them."""
+
+from ..models import ATTENTION_CLASSES
+from . import backbone, generation, heads, loading
+from .description import describe
+from .patching import patch, unpatch
+
+
+def install() -> None:
+    loading.install_shared()
+    for attention in ATTENTION_CLASSES.values():
+        for part in (loading, backbone, heads, generation):
+            part.install(attention)
+
+
+__all__ = ["describe", "install", "patch", "unpatch"]

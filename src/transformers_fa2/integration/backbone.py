@@ -1,0 +1,138 @@
+"""The decoder's forward pass: embed, describe the batch once, gather the real tokens, run the stock layers, scatter."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from ..compat import CACHE
+from ..models import FlashAttention2
+from ..models.history import last_real_column
+from ..models.plain import why_not_plain
+from ..models.plan import PLAN, Plan, make_plan, wants_weights
+from ..models.settings import settings_of
+from ..ops.transfer import upload
+from ..padding import Batch
+from .swapping import Backbone, is_swapped, sync_attention
+from .wrapping import Method, wrap_flash
+
+# Keywords from the heads: a `Planned`, and a request to fill the padding for pooling.
+PLANNED = "fa2_planned"
+POOLING = "fa2_pooling"
+
+
+def install(attention: type[FlashAttention2]) -> None:
+    wrap_flash(attention.stock_name("{}Model"), "forward", functools.partial(_forward, attention))
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A plan that a head has made, with what it was made from: a hook may change that on the way to the decoder."""
+
+    plan: Plan
+    mask: Tensor | None
+    positions: Tensor | None
+
+    def fits(self, inputs: Tensor, kwargs: dict[str, Any]) -> bool:
+        batch = self.plan.batch
+        same = self.mask is kwargs.get("attention_mask") and self.positions is kwargs.get("position_ids")
+        return same and (batch.rows, batch.columns) == inputs.shape[:2]
+
+
+def model_inputs(kwargs: dict[str, Any]) -> Tensor:
+    input_ids, inputs_embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+    if (input_ids is None) == (inputs_embeds is None):
+        raise ValueError("You must specify exactly one of input_ids or inputs_embeds")
+    name, inputs, dimensions = ("inputs_embeds", inputs_embeds, 3) if input_ids is None else ("input_ids", input_ids, 2)
+    assert inputs is not None
+    if inputs.ndim != dimensions or inputs.shape[0] == 0 or inputs.shape[1] == 0:
+        raise ValueError(f"{name} has shape {tuple(inputs.shape)}, but needs {dimensions} dimensions, none of them 0.")
+    return inputs
+
+
+def why_rows(backbone: Backbone, attention: type[FlashAttention2]) -> str | None:
+    """Why the layers of this model keep `(batch, length)`, or None if they can run on the real tokens alone."""
+    keep_padding = settings_of(backbone).keep_padding
+    if keep_padding is not None:
+        return "keep_padding=True" if keep_padding else None
+    if type(backbone).forward is not attention.stock_name("{}Model").forward:
+        return f"{type(backbone).__name__} has a forward of its own"
+    # The embedding always sees rows.
+    modules = (entry for entry in backbone.named_modules() if entry[0].partition(".")[0] not in ("", "embed_tokens"))
+    return why_not_plain(modules, attention)
+
+
+def _forward(attention: type[FlashAttention2], backbone: Backbone, stock: Method, kwargs: dict[str, Any]) -> Any:
+    config = backbone.config
+    if not is_swapped(backbone):  # the shared config was switched through another model, or a layer was replaced
+        sync_attention(backbone, attention)
+    return_dict = kwargs.pop("return_dict", None)
+    pooling, planned = kwargs.pop(POOLING, False), kwargs.pop(PLANNED, None)
+    embeds = model_inputs(kwargs)
+    if kwargs.pop("input_ids", None) is not None:
+        embeds = backbone.embed_tokens(embeds)
+    if planned is not None and planned.fits(embeds, kwargs):
+        plan = planned.plan
+    else:
+        plan = make_plan(config, attention.window_of(config), embeds, kwargs)
+
+    batch, need_weights = plan.batch, wants_weights(config, kwargs)
+    if batch.indices is not None:
+        if need_weights or _needs_rows(backbone, attention, batch):
+            embeds = batch.pad(batch.unpad(embeds))  # what a caller left at padding may not be finite
+        else:
+            plan = replace(plan, flat=True)
+            embeds = batch.unpad(embeds)
+            kwargs["position_ids"] = batch.unpad(_positions(batch, kwargs.get("position_ids"), embeds.device))
+    mask = plan.layer_mask(kwargs.get("attention_mask"), embeds, need_weights)
+    if mask is not kwargs.get("attention_mask") and not torch.compiler.is_compiling():
+        setattr(mask, PLAN, plan)
+
+    outputs = stock(**kwargs | {"inputs_embeds": embeds, "attention_mask": mask, PLAN: plan, "return_dict": True})
+    plan.leave_history(outputs.get(CACHE) if kwargs.get(CACHE) is None else kwargs[CACHE])
+    if batch.indices is not None:
+        _restore_padding(outputs, plan, pooling)
+    return outputs if (config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
+
+
+@torch.compiler.disable
+def _needs_rows(backbone: Backbone, attention: type[FlashAttention2], batch: Batch) -> bool:
+    real, positions = batch.real_columns()[:, batch.past :], batch.column_positions()
+    if not real.any():  # every layer must still run, or the other ranks of a sharded model would wait for ever
+        return True
+    # These kinds of RoPE take their frequencies from the batch's highest position, even where it is padding.
+    rope = backbone.config.rope_parameters
+    if "dynamic" in rope["rope_type"] or rope["rope_type"] == "longrope":
+        original = min(rope.get("original_max_position_embeddings", torch.inf), backbone.config.max_position_embeddings)
+        if positions.max() >= original - 1 and positions.max() > positions[real].max():
+            return True
+    return why_rows(backbone, attention) is not None
+
+
+def _positions(batch: Batch, given: Tensor | None, device: torch.device) -> Tensor:
+    if given is None:
+        given = torch.arange(batch.past, batch.past + batch.columns, device=device)
+    return given.expand(batch.rows, batch.columns)
+
+
+def _restore_padding(outputs: ModelOutput, plan: Plan, pooling: bool) -> None:
+    """Return to `(rows, columns)`, with zeros at padding."""
+    batch, last = plan.batch, outputs["last_hidden_state"]
+
+    def restore(states: Tensor) -> Tensor:
+        return batch.pad(states if plan.flat else batch.unpad(states))
+
+    restored = restore(last)
+    if "hidden_states" in outputs:
+        outputs["hidden_states"] = tuple(
+            restored if states is last else None if states is None else restore(states)
+            for states in outputs["hidden_states"]
+        )
+    if pooling:
+        # The stock head picks its column by the config's pad id. Whichever padding it lands on holds the last token.
+        real = upload(batch.real_columns()[:, batch.past :], restored.device)
+        restored = restored.where(real[..., None], restored.take_along_dim(last_real_column(real)[..., None], dim=1))
+    outputs["last_hidden_state"] = restored

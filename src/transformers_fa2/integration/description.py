@@ -1,0 +1,49 @@
+"""Say what runs for a model."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from ..models import FlashAttention2
+from ..models.settings import is_flash, settings_of
+from ..ops.attention import Traits, explain
+from ..ops.backends import BackendUnavailableError
+from .backbone import why_rows
+from .patching import supported_backbones
+from .swapping import Backbone, sync_attention
+
+
+def describe(model: nn.Module) -> str:
+    """What runs for prefill, backward and decode on the model's present device and type, and why a faster path is off.
+
+    Call it under the autocast that the model will run in.
+    """
+    return "\n".join(line for found in supported_backbones(model) for line in _lines(*found))
+
+
+def _lines(backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str]:
+    config = backbone.config
+    if not is_flash(config):
+        yield f"{type(backbone).__name__}: stock {config._attn_implementation} attention; `patch(model)` switches it"
+        return
+    sync_attention(backbone, attention)
+    module = next(module for module in backbone.modules() if isinstance(module, attention))
+    hook = getattr(module, "_hf_hook", None)  # an offloaded module's weights are on the meta device
+    device = torch.empty(0, device=getattr(hook, "execution_device", None) or next(module.parameters()).device).device
+    dtype = module.attention_dtype(device)
+    backend = settings_of(backbone).backend
+    yield f"{type(backbone).__name__}: {attention.__name__} on {device} in {dtype}, backend={backend!r}"
+
+    reason = why_rows(backbone, attention)
+    yield f"  layers: keep their padding, because {reason}" if reason else "  layers: run on real tokens only"
+    group = getattr(module, "num_key_value_groups", 1)
+    for phase in ("prefill", "backward", "decode"):
+        training = phase == "backward"
+        for layout, packed in (("unpadded", False), ("padded or packed", True)):
+            traits = Traits(device, dtype, module.head_dim, group, packed, training and module.dropout_p > 0, training)
+            try:
+                runs, reason = explain(backend, traits)
+            except BackendUnavailableError as error:
+                runs, reason = f"raises: {error}", None
+            yield f"  {phase}, {layout}: {runs}" + (f"; not triton: {reason}" if reason else "")

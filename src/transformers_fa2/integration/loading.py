@@ -1,0 +1,48 @@
+"""Accept `flash_attention_2` without flash-attn, wherever transformers sets an attention implementation."""
+
+from typing import Any
+
+from transformers import AttentionInterface, PreTrainedModel
+
+from ..models import FlashAttention2
+from ..models.settings import FLASH_ATTENTION_2
+from .swapping import backbones, sync_attention
+from .wrapping import Method, wrap
+
+
+def install(attention: type[FlashAttention2]) -> None:
+    def post_init(backbone: PreTrainedModel, stock: Method) -> None:
+        stock()
+        sync_attention(backbone, attention)
+
+    for check in ("_check_and_adjust_attn_implementation", "get_correct_attn_implementation"):
+        wrap(attention.stock_name("{}PreTrainedModel"), check, _accept)
+    wrap(attention.stock_name("{}Model"), "post_init", post_init)
+
+
+def install_shared() -> None:
+    # On the base class, since the decoder may sit inside a model of any other architecture.
+    wrap(PreTrainedModel, "set_attn_implementation", _set_attn_implementation)
+    stock_interface = AttentionInterface()[FLASH_ATTENTION_2]
+
+    def attention_interface(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(module, FlashAttention2):
+            return module.attention_interface(*args, **kwargs)
+        return stock_interface(module, *args, **kwargs)
+
+    AttentionInterface.register(FLASH_ATTENTION_2, attention_interface)
+
+
+def _accept(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) -> str:
+    return FLASH_ATTENTION_2 if FLASH_ATTENTION_2 in (*args, *kwargs.values()) else stock(*args, **kwargs)
+
+
+def _set_attn_implementation(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) -> None:
+    found = [(backbone, attention, backbone.config._attn_implementation) for backbone, attention in backbones(model)]
+    stock(*args, **kwargs)
+    for backbone, attention, previous in found:
+        try:
+            sync_attention(backbone, attention)
+        except TypeError:
+            backbone.config._attn_implementation = previous
+            raise

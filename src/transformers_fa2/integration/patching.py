@@ -1,0 +1,53 @@
+"""Switch a loaded model to flash attention and back."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from ..models import ATTENTION_CLASSES, FlashAttention2
+from ..models.settings import FLASH_ATTENTION_2, SETTINGS_ATTRIBUTE, Settings, is_flash
+from ..ops.backends import Backend
+from .swapping import Backbone, backbones, sync_attention
+
+Model = TypeVar("Model", bound=nn.Module)
+PREVIOUS_ATTRIBUTE = "_fa2_previous_implementation"
+
+
+def supported_backbones(model: nn.Module) -> list[tuple[Backbone, type[FlashAttention2]]]:
+    if found := backbones(model):
+        return found
+    raise ValueError(
+        f"{type(model).__name__} holds none of the supported architectures: {', '.join(ATTENTION_CLASSES)}."
+    )
+
+
+def patch(model: Model, *, backend: Backend = "auto", keep_padding: bool | None = None) -> Model:
+    """Switch `model` to flash attention in place, or replace its settings, and return it.
+
+    Args:
+        model: A Llama, Mistral, Phi or Persimmon model with any head, or a module that holds one, such as PEFT's.
+        backend: `"auto"`, `"triton"`, `"torch"` or `"flash_attn"`. One that is named and cannot run raises when the
+            model is called.
+        keep_padding: Whether the decoder layers see `(batch, length)` and not just the real tokens. By default they
+            do only where a hook or an unknown module may need that.
+    """
+    settings = Settings(backend, keep_padding)
+    for backbone, attention in supported_backbones(model):
+        if not is_flash(backbone.config):
+            previous = backbone.config._attn_implementation
+            backbone.set_attn_implementation(FLASH_ATTENTION_2)
+            setattr(backbone, PREVIOUS_ATTRIBUTE, previous)
+        setattr(backbone, SETTINGS_ATTRIBUTE, settings)
+        sync_attention(backbone, attention)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Switch `model` back in place to the attention it had before `patch`, or else to `sdpa`, and return it."""
+    for backbone, attention in supported_backbones(model):
+        backbone.__dict__.pop(SETTINGS_ATTRIBUTE, None)
+        previous = backbone.__dict__.pop(PREVIOUS_ATTRIBUTE, "sdpa")
+        if is_flash(backbone.config):
+            backbone.set_attn_implementation(previous)
+        sync_attention(backbone, attention)
+    return model

@@ -1,0 +1,59 @@
+"""Keep the class of each attention module in step with the config."""
+
+from typing import Any
+
+from torch import nn
+
+from ..models import ATTENTION_CLASSES, FlashAttention2
+from ..models.settings import SETTINGS_ATTRIBUTE, is_flash
+
+# A stock `XModel` of a supported architecture. They share no base class that has `layers`.
+Backbone = Any
+
+
+def backbones(model: nn.Module) -> list[tuple[Backbone, type[FlashAttention2]]]:
+    """The supported decoders in `model`, which may be one, or wrap some, each with its attention class."""
+    return [
+        (module, attention)
+        for module in model.modules()
+        for attention in ATTENTION_CLASSES.values()
+        if isinstance(module, attention.stock_name("{}Model"))
+    ]
+
+
+def is_swapped(backbone: Backbone) -> bool:
+    return all(isinstance(getattr(layer, "self_attn", None), FlashAttention2) for layer in backbone.layers)
+
+
+def sync_attention(backbone: Backbone, attention: type[FlashAttention2]) -> None:
+    """Swap to the flash class or back, and hand down the settings. If one module cannot be swapped, none is."""
+    stock = attention.stock_class
+    modules = [module for module in backbone.modules() if isinstance(module, stock)]
+    old, new = (stock, attention) if is_flash(backbone.config) else (attention, stock)
+    if new is attention:
+        _check_swappable(backbone, attention, modules)
+    for module in modules:
+        module.__dict__.pop(SETTINGS_ATTRIBUTE, None)
+        if SETTINGS_ATTRIBUTE in backbone.__dict__:
+            module.__dict__[SETTINGS_ATTRIBUTE] = backbone.__dict__[SETTINGS_ATTRIBUTE]
+        if type(module) is old:
+            module.__class__ = new
+            # accelerate keeps the bound method in `_old_forward`, and puts it in `forward` when its hook is removed.
+            for name in ("_old_forward", "forward"):
+                if getattr(module.__dict__.get(name), "__func__", None) is old.forward:
+                    module.__dict__[name] = new.forward.__get__(module)
+
+
+def _check_swappable(backbone: Backbone, attention: type[FlashAttention2], modules: list[nn.Module]) -> None:
+    stock = attention.stock_class
+    unknown = [module for module in modules if type(module) is not stock and not isinstance(module, attention)]
+    unknown += [
+        layer.self_attn
+        for layer in backbone.layers
+        if hasattr(layer, "self_attn") and not any(isinstance(module, stock) for module in layer.self_attn.modules())
+    ]
+    if unknown:
+        raise TypeError(
+            f"flash_attention_2 replaces {stock.__name__}, and cannot replace {type(unknown[0]).__name__} without "
+            f"losing its code. Derive that class from transformers_fa2.{attention.__name__}, or use sdpa."
+        )

@@ -1,0 +1,24 @@
+"""The supported architectures. A new one is a folder beside these and a row of `ATTENTION_CLASSES`."""
+
+from .attention import FlashAttention2
+from .llama import LlamaFlashAttention2
+from .mistral import MistralFlashAttention2
+from .persimmon import PersimmonFlashAttention2
+from .phi import PhiFlashAttention2
+
+# By `config.model_type`.
+ATTENTION_CLASSES: dict[str, type[FlashAttention2]] = {
+    "llama": LlamaFlashAttention2,
+    "mistral": MistralFlashAttention2,
+    "persimmon": PersimmonFlashAttention2,
+    "phi": PhiFlashAttention2,
+}
+
+__all__ = [
+    "ATTENTION_CLASSES",
+    "FlashAttention2",
+    "LlamaFlashAttention2",
+    "MistralFlashAttention2",
+    "PersimmonFlashAttention2",
+    "PhiFlashAttention2",
+]

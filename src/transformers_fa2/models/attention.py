@@ -1,0 +1,159 @@
+"""The base of the four attention classes. Its defaults are Llama's."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig
+
+from ..compat import CACHE, as_keywords, positional_names, update_cache
+from ..ops.backends import HALF_TYPES
+from ..ops.rotary import apply_rotary
+from .masked import masked_attention
+from .plan import PLAN, Plan, is_explicit, make_plan, wants_weights
+from .settings import is_flash, settings_of
+
+AttentionOutput = tuple[Tensor, Tensor | None]
+
+
+class FlashAttention2(nn.Module):
+    """Mixed in before a stock attention class. It adds no state, so a module changes over by its `__class__` alone."""
+
+    input_projections: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj")
+    output_projection: ClassVar[str] = "o_proj"
+    stock_class: ClassVar[type[nn.Module]]
+
+    config: PreTrainedConfig
+    layer_idx: int
+    head_dim: int
+    scaling: float
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__bases__[0] is FlashAttention2:
+            cls.stock_class = cls.__bases__[1]
+            cls.forward = _with_stock_signature(cls.stock_class.forward)
+
+    @classmethod
+    def stock_name(cls, name: str) -> Any:
+        """A name from the stock modeling file. `{}` stands for the architecture, as in `"{}ForCausalLM"`."""
+        architecture = cls.stock_class.__name__.removesuffix("Attention")
+        return getattr(sys.modules[cls.stock_class.__module__], name.format(architecture))
+
+    @staticmethod
+    def window_of(config: PreTrainedConfig) -> int | None:
+        """How many tokens a query sees, itself included."""
+        return None
+
+    @property
+    def dropout_p(self) -> float:
+        return self.attention_dropout  # type: ignore[return-value]
+
+    def split_heads(self, *projected: Tensor) -> tuple[Tensor, ...]:
+        """The outputs of the input projections as queries, keys and values, each `(..., heads, head_dim)`."""
+        return tuple(states.unflatten(-1, (-1, self.head_dim)) for states in projected)
+
+    def flash_forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor | None = None,
+        **kwargs: Any,
+    ) -> AttentionOutput:
+        cache: Cache | None = kwargs.pop(CACHE, None)
+        plan, attention_mask = self._plan(hidden_states, attention_mask, cache, kwargs)
+        query_states, key_states, value_states = self.split_heads(
+            *(getattr(self, name)(hidden_states) for name in self.input_projections)
+        )
+        if getattr(self, "qk_layernorm", False):
+            query_states, key_states = _normed(self.q_layernorm, query_states), _normed(self.k_layernorm, key_states)
+        query_states, key_states = (apply_rotary(states, *position_embeddings) for states in (query_states, key_states))
+        query_states, key_states, value_states = self._in_one_type(query_states, key_states, value_states)
+
+        if cache is not None:
+            keys, values = (plan.to_rows(states).transpose(1, 2) for states in (key_states, value_states))
+            keys, values = update_cache(cache, keys, values, self.layer_idx, kwargs)
+            key_states, value_states = keys.transpose(1, 2), values.transpose(1, 2)
+        output, weights = self._attend(
+            plan, query_states, key_states, value_states, attention_mask, cache is not None, kwargs
+        )
+        if not torch.is_autocast_enabled(output.device.type):
+            output = output.to(hidden_states.dtype)
+        return getattr(self, self.output_projection)(output.flatten(-2)), weights
+
+    def attention_interface(
+        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+    ) -> AttentionOutput:
+        """Serve a stock `forward` that was set on this instance. It has projected, rotated and cached for itself."""
+        query, key, value = (states.transpose(1, 2) for states in (query, key, value))
+        plan, attention_mask = self._plan(query, attention_mask, None, kwargs)
+        output, weights = self._attend(plan, query, key, value, attention_mask, key.shape[1] != query.shape[1], kwargs)
+        return output.to(value.dtype), weights
+
+    def _plan(
+        self, states: Tensor, attention_mask: Tensor | None, cache: Cache | None, kwargs: dict[str, Any]
+    ) -> tuple[Plan, Tensor | None]:
+        """The model's plan. It rides on the mask too, for layers that drop keywords. A direct call makes its own."""
+        plan = kwargs.get(PLAN) or getattr(attention_mask, PLAN, None)
+        if plan is None:
+            keywords = kwargs | {"attention_mask": attention_mask, CACHE: cache}
+            plan = make_plan(self.config, self.window_of(self.config), states, keywords, self.layer_idx)
+            attention_mask = plan.layer_mask(attention_mask, states, wants_weights(self.config, kwargs))
+            plan.leave_history(cache, self.layer_idx)
+        return plan, attention_mask
+
+    def _attend(
+        self,
+        plan: Plan,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        from_cache: bool,
+        kwargs: dict[str, Any],
+    ) -> AttentionOutput:
+        """All `(batch, length, heads, head_dim)`. A cache may have changed the type of the keys and values."""
+        query, key, value = self._in_one_type(query, key, value)
+        dropout_p = self.dropout_p if self.training else 0.0
+        if attention_mask is not None and is_explicit(attention_mask):
+            eager = self.stock_name("eager_attention_forward") if wants_weights(self.config, kwargs) else None
+            return masked_attention(self, query, key, value, attention_mask, dropout_p, eager)
+        return plan.attend(query, key, value, from_cache, self.scaling, dropout_p, settings_of(self).backend), None
+
+    def _in_one_type(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Undo the upcasts of fp32 norms, adapters and rotary tables."""
+        if query.dtype == key.dtype == value.dtype and query.dtype in HALF_TYPES:
+            return query, key, value
+        dtype = self.attention_dtype(query.device)
+        return query.to(dtype), key.to(dtype), value.to(dtype)
+
+    def attention_dtype(self, device: torch.device) -> torch.dtype:
+        """The autocast type, else the model's type before quantization, else that of the first projection."""
+        if torch.is_autocast_enabled(device.type):
+            return torch.get_autocast_dtype(device.type)
+        weight = getattr(getattr(self, self.input_projections[0]), "weight", None)
+        is_plain = isinstance(weight, Tensor) and weight.is_floating_point() and weight.dtype.itemsize > 1
+        if weight is not None and is_plain and not getattr(self.config, "_is_quantized", False):
+            return weight.dtype
+        return self.config.dtype or torch.get_default_dtype()
+
+
+def _normed(norm: Any, states: Tensor) -> Tensor:
+    """A norm may be kept in fp32, and on CUDA it refuses an input of another type."""
+    return norm(states.to(norm.weight.dtype) if isinstance(norm, nn.LayerNorm) else states)
+
+
+def _with_stock_signature(stock_forward: Callable[..., AttentionOutput]) -> Callable[..., AttentionOutput]:
+    """Other libraries inspect the signature, and it differs between architectures and releases."""
+    names = positional_names(stock_forward)
+
+    @functools.wraps(stock_forward)
+    def forward(self: FlashAttention2, *args: Any, **kwargs: Any) -> AttentionOutput:
+        if not is_flash(self.config):  # the config is shared, and may have been switched through another model
+            return stock_forward(self, *args, **kwargs)
+        return self.flash_forward(**as_keywords(names, args, kwargs))
+
+    return forward

@@ -1,0 +1,3 @@
+from .modeling_mistral import MistralFlashAttention2
+
+__all__ = ["MistralFlashAttention2"]

@@ -1,0 +1,3 @@
+from .modeling_persimmon import PersimmonFlashAttention2
+
+__all__ = ["PersimmonFlashAttention2"]

@@ -1,0 +1,21 @@
+"""Persimmon: Phi's norms and partial rotary embedding, with one projection for queries, keys and values."""
+
+from torch import Tensor
+from transformers.models.persimmon.modeling_persimmon import PersimmonAttention
+
+from ..attention import FlashAttention2
+
+
+class PersimmonFlashAttention2(FlashAttention2, PersimmonAttention):
+    """`PersimmonAttention` on flash attention, with the same parameters."""
+
+    input_projections = ("query_key_value",)
+    output_projection = "dense"
+
+    def split_heads(self, *projected: Tensor) -> tuple[Tensor, ...]:
+        """Each head's query, key and value lie side by side. The results are strided views."""
+        return projected[0].unflatten(-1, (-1, 3, self.head_dim)).unbind(-2)
+
+    @property
+    def dropout_p(self) -> float:
+        return self.config.attention_dropout  # `self.attention_dropout` is a module here

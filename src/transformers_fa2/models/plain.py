@@ -1,0 +1,91 @@
+"""The one test of whether modules are plain: known code that treats each token by itself, watched by no user."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from .attention import FlashAttention2
+
+# Modules whose classes all work token by token, or only hold other modules.
+_PLAIN_CLASS_HOMES = frozenset(
+    {
+        "bitsandbytes.nn.modules",
+        "peft.tuners.lora.bnb",
+        "peft.tuners.lora.dora",
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "torch.distributed.fsdp.fully_sharded_data_parallel",
+        "transformers.activations",
+    }
+)
+_PLAIN_CLASSES = frozenset(
+    {
+        *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity),
+        *(nn.ReLU, nn.GELU, nn.SiLU, nn.ModuleList, nn.ModuleDict, nn.ParameterDict),
+    }
+)
+_PLAIN_CLASS_NAMES = frozenset({("peft.tuners.lora.layer", "Linear")})
+# Hooks from these packages place, shard or record tensors, whatever their shape.
+_LIBRARY_HOOK_HOMES = (
+    "accelerate.",
+    "torch.distributed.",
+    "transformers.distributed.",
+    "transformers.utils.output_capturing",
+)
+
+
+def why_not_plain(modules: Iterator[tuple[str, nn.Module]], attention: type[FlashAttention2]) -> str | None:
+    """The first thing among these named modules that may depend on the shape of the batch, or None."""
+    global_hooks = (
+        *torch_module._global_forward_pre_hooks.values(),
+        *torch_module._global_forward_hooks.values(),
+        *torch_module._global_backward_pre_hooks.values(),
+        *torch_module._global_backward_hooks.values(),
+    )
+    if not all(map(_is_from_library, global_hooks)):
+        return "a global module hook is registered"
+    for name, module in modules:
+        if not _is_plain_class(type(module), attention):
+            return f"{name} is of the unknown class {type(module).__name__}"
+        if "forward" in module.__dict__ and not _has_class_forward(module):
+            return f"{name} has a forward of its own"
+        for hooks in (
+            module._forward_pre_hooks,
+            module._forward_hooks,
+            module._backward_pre_hooks,
+            module._backward_hooks,
+        ):
+            if hooks and not all(map(_is_from_library, hooks.values())):
+                return f"{name} has a hook"
+    return None
+
+
+def _is_plain_class(cls: type, attention: type[FlashAttention2]) -> bool:
+    if cls.__bases__[0].__name__ == "FSDPModule":  # `fully_shard` derives a class from each one that it wraps
+        cls = cls.__bases__[1]
+    home = cls.__module__
+    return (
+        cls in _PLAIN_CLASSES
+        or cls is attention
+        or home == attention.stock_class.__module__
+        or home in _PLAIN_CLASS_HOMES
+        or (home, cls.__name__) in _PLAIN_CLASS_NAMES
+    )
+
+
+def _is_from_library(hook: Any) -> bool:
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    return (getattr(hook, "__module__", None) or "").startswith(_LIBRARY_HOOK_HOMES)
+
+
+def _has_class_forward(module: nn.Module) -> bool:
+    """Whether the instance's `forward` is the class's, at most inside accelerate's or tensor parallelism's wrapper."""
+    forward: Callable[..., Any] = module.forward
+    if hook := module.__dict__.get("_hf_hook"):
+        if not all(map(_is_from_library, (forward, *getattr(hook, "hooks", [hook])))):
+            return False
+        forward = module.__dict__.get("_old_forward", forward)
+    return getattr(forward, "__func__", None) is type(module).forward or _is_from_library(forward)

@@ -1,0 +1,123 @@
+"""How attention runs on one batch: worked out once a forward pass, and read by every layer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedConfig
+
+from ..compat import CACHE
+from ..ops.attention import Options, Problem, attend
+from ..ops.transfer import upload
+from ..padding import Batch, describe_batch
+from .history import HISTORY_ATTRIBUTE, History, check_continuation
+from .stock_cache import CachedKeys
+
+# The keyword that takes the plan through the stock decoder layers.
+PLAN = "fa2_plan"
+
+
+def is_explicit(attention_mask: Tensor | None) -> bool:
+    """Whether this is a 4-D mask with content, and not the empty one from `Plan.layer_mask`."""
+    return attention_mask is not None and attention_mask.ndim == 4 and attention_mask.shape[-1] > 0
+
+
+def wants_weights(config: PreTrainedConfig, kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("output_attentions", config.output_attentions))
+
+
+@dataclass(frozen=True)
+class Plan:
+    batch: Batch
+    keys: CachedKeys | None  # None under a 4-D mask, which says it all
+    left: int = -1  # as in `Options`
+    right: int = 0
+    flat: bool = False  # whether the layers see `(1, real tokens)` and not `(rows, columns)`
+
+    def to_rows(self, states: Tensor) -> Tensor:
+        return self.batch.pad(states) if self.flat else states
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, from_cache: bool, scale: float, dropout_p: float, backend: str
+    ) -> Tensor:
+        """States are `(batch, length, heads, head_dim)`, laid out as the layers see them or as the cache holds them."""
+        batch = self.batch
+        if from_cache and self.keys is not None:
+            key, value = self.keys.select(key), self.keys.select(value)
+            queries, keys = self.keys.query_offsets, self.keys.offsets
+        elif batch.past:
+            raise ValueError(
+                f"The batch continues {batch.past} cached columns, but the layer got no cache. Gradient checkpointing "
+                "drops it: turn that off to train on a cache or a prefix."
+            )
+        else:
+            queries = keys = batch.offsets
+            if queries is not None and not self.flat:
+                key, value = batch.unpad(key), batch.unpad(value)
+
+        options = Options(scale, self.left, self.right, dropout_p)
+        if queries is None or keys is None:
+            return attend(Problem(query, key, value, None, None, options), backend)[0]
+        query = query if self.flat else batch.unpad(query)
+        output = attend(Problem(query, key, value, queries.to(query.device), keys.to(query.device), options), backend)[
+            0
+        ]
+        return output if self.flat else batch.pad(output)
+
+    def layer_mask(self, given: Tensor | None, like: Tensor, need_weights: bool) -> Tensor:
+        """The 4-D mask to hand to the layers, so that the stock forward builds none. It is empty if none is needed."""
+        if self.keys is None and given is not None:
+            return given
+        if need_weights and self.keys is not None:
+            return self._explicit_mask(self.keys, like.device)
+        return like.new_empty((0, 0, 0, 0), dtype=torch.bool)
+
+    def _explicit_mask(self, keys: CachedKeys, device: torch.device) -> Tensor:
+        """`(rows, 1, columns, keys.width)`: True where `attend` would let a query see a key."""
+        batch = self.batch
+        real = batch.real_columns()
+        # Number the real tokens along each row; padding, unwritten slots and other documents never match.
+        ranks, documents = real.cumsum(1), real.long() - 1
+        if batch.is_packed and batch.documents is not None:
+            documents = batch.documents
+        ranks, documents = (upload(tensor, device) for tensor in (ranks, documents))
+        distance = ranks[:, None, keys.first :] - ranks[:, batch.past :, None]
+        key_documents = documents[:, None, keys.first :]
+        seen = (key_documents == documents[:, batch.past :, None]) & (key_documents >= 0)
+        if self.left >= 0:
+            seen &= distance >= -self.left
+        if self.right >= 0:
+            seen &= distance <= self.right
+        return torch.nn.functional.pad(seen, (0, keys.width - keys.written)).unsqueeze(1)
+
+    def leave_history(self, cache: Cache | None, layer: int = 0) -> None:
+        if cache is not None and layer == 0:
+            setattr(cache, HISTORY_ATTRIBUTE, None if self.keys is None else History.after(self.batch))
+
+
+def make_plan(
+    config: PreTrainedConfig, window: int | None, inputs: Tensor, kwargs: dict[str, Any], layer: int = 0
+) -> Plan:
+    """Plan for `inputs`, `(rows, columns, ...)`, given the keywords of a stock forward."""
+    shape = inputs.shape[0], inputs.shape[1]
+    mask, cache = kwargs.get("attention_mask"), kwargs.get(CACHE)
+    if mask is not None and not isinstance(mask, Tensor):
+        raise ValueError(f"attention_mask must be a 2-D or 4-D tensor, not {type(mask).__name__}.")
+    if is_explicit(mask):
+        return Plan(Batch(*shape), None)
+
+    is_causal = kwargs.get("is_causal")
+    if getattr(config, "is_causal", True) if is_causal is None else is_causal:
+        left, right = -1 if window is None else window - 1, 0
+    else:
+        left = right = -1 if window is None else window  # stock's two-sided window is one token wider
+
+    past, width, first = 0, shape[1], 0
+    if cache is not None:
+        past, (width, first) = cache.get_seq_length(layer), cache.get_mask_sizes(shape[1], layer)
+    positions, offsets = kwargs.get("position_ids"), (kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k"))
+    batch = describe_batch(shape, inputs.device, mask, positions, *offsets, past=past, slots=width)
+    if batch.past and layer == 0:
+        check_continuation(getattr(cache, HISTORY_ATTRIBUTE, None), batch, first)
+    return Plan(batch, CachedKeys.locate(batch, first, width, left, inputs.device), left, right)

@@ -1,0 +1,31 @@
+"""What `patch` sets. It lives on the modules, so it follows pickles and copies and stays out of saved configs."""
+
+from dataclasses import dataclass
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ..ops.backends import Backend, check_backend
+
+FLASH_ATTENTION_2 = "flash_attention_2"
+SETTINGS_ATTRIBUTE = "_fa2_settings"
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: Backend = "auto"
+    keep_padding: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_backend(self.backend)
+
+
+DEFAULT_SETTINGS = Settings()
+
+
+def settings_of(module: nn.Module) -> Settings:
+    return getattr(module, SETTINGS_ATTRIBUTE, DEFAULT_SETTINGS)
+
+
+def is_flash(config: PreTrainedConfig) -> bool:
+    return config._attn_implementation == FLASH_ATTENTION_2

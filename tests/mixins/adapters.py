@@ -1,0 +1,209 @@
+"""Hooks, replaced code, adapters and mixed types."""
+
+import copy
+import tempfile
+from unittest import mock
+
+import peft
+import torch
+from parameterized import parameterized
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.integrations.neftune import neftune_post_forward_hook
+
+from tests.model_tester import Models, alone, in_type, random_ids, tensor
+from tests.testing_utils import DEVICE, assert_as_accurate, require_bitsandbytes
+from transformers_fa2 import describe, patch
+from transformers_fa2.models import plan
+
+LEFT = [[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]]
+
+
+def steer(module, args, output):
+    output = output.clone()
+    output[:, -1] += torch.linspace(-2, 2, output.shape[-1], device=output.device)
+    return output
+
+
+class KeywordDroppingLayer(torch.nn.Module):
+    """A user's layer that mixes columns, and passes on only the arguments that it knows."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.self_attn = layer.self_attn
+
+    def forward(self, hidden_states, attention_mask, position_embeddings, **kwargs):
+        output, _ = self.self_attn(
+            hidden_states, attention_mask=attention_mask, position_embeddings=position_embeddings
+        )
+        return hidden_states + output + hidden_states[:, -1:]
+
+
+class AdapterTesterMixin:
+    def check_left_padded(self, models, **kwargs):
+        input_ids, mask = random_ids(2, 5), tensor(LEFT)
+        models.assert_same_as_stock(lambda m: m(input_ids=input_ids, attention_mask=mask, **kwargs).logits[mask > 0])
+
+    def lora_model(self, adapters=("default",), **settings):
+        settings = {"r": 4, "target_modules": self.tester.lora_targets, "init_lora_weights": False} | settings
+        model = peft.get_peft_model(self.tester.eager_model(), peft.LoraConfig(**settings), adapters[0])
+        for name in adapters[1:]:
+            model.add_adapter(name, peft.LoraConfig(**settings))
+        return model.eval()
+
+    def rows_seen_by_the_mlp(self, model):
+        mlp = type(model.get_decoder().layers[0].mlp)
+        with mock.patch.object(mlp, "forward", autospec=True, side_effect=mlp.forward) as forward:
+            model(input_ids=random_ids(2, 5), attention_mask=tensor(LEFT))
+        return tuple(forward.call_args.args[1].shape[:2])
+
+    def test_plain_layers_see_only_real_tokens(self):
+        model = self.models().ours
+        model(random_ids(1, 2), output_hidden_states=True)  # leaves transformers' hooks installed
+        self.assertEqual(self.rows_seen_by_the_mlp(model), (1, 8))
+        self.assertEqual(self.rows_seen_by_the_mlp(patch(model, backend=self.backend, keep_padding=True)), (2, 5))
+        self.assertEqual(self.rows_seen_by_the_mlp(Models.of(self.lora_model(), self.backend, self.dtype).ours), (1, 8))
+
+    def test_layer_hook(self):
+        models = self.models()
+        for model in models:
+            model.model.layers[0].register_forward_hook(steer)
+        self.check_left_padded(models)
+        self.assertIn("layers.0 has a hook", describe(models.ours))
+        self.assertEqual(
+            self.rows_seen_by_the_mlp(patch(models.ours, backend=self.backend, keep_padding=False)), (1, 8)
+        )
+
+    def test_global_hook(self):
+        models = self.models()
+        mlp = type(models.ours.model.layers[0].mlp)
+        handle = torch.nn.modules.module.register_module_forward_hook(
+            lambda *a: steer(*a) if type(a[0]) is mlp else None
+        )
+        self.addCleanup(handle.remove)
+        self.check_left_padded(models)
+
+    def test_forward_set_on_instances(self):
+        eager = self.tester.eager_model()
+        models = Models(*(in_type(eager, dtype) for dtype in (self.dtype, self.dtype, torch.float64)))
+        for model in models:
+            mlp, attention = model.model.layers[0].mlp, model.model.layers[1].self_attn
+            mlp.forward = lambda x, forward=mlp.forward: steer(None, None, forward(x))
+            attention.forward = lambda *args, forward=attention.forward, **kwargs: forward(*args, **kwargs)
+        patch(models.ours, backend=self.backend)
+        self.check_left_padded(models)
+        self.check_steps(models, [[0, 1, 1, 1]], [4], self.cache("static", eager.config))
+
+    def test_unknown_layer_class(self):
+        models = self.models()
+        for model in models:
+            model.model.layers[1] = KeywordDroppingLayer(model.model.layers[1])
+        self.check_left_padded(models, use_cache=False)
+
+    def test_neftune(self):
+        models, input_ids, mask = self.models(), random_ids(2, 5), tensor(LEFT)
+
+        def noisy(model):
+            embedding = model.train().get_input_embeddings()
+            embedding.neftune_noise_alpha = 5.0
+            with (
+                embedding.register_forward_hook(neftune_post_forward_hook),
+                mock.patch.object(torch.Tensor, "uniform_", lambda noise, low, high: noise.fill_(high)),
+            ):
+                return model(input_ids, mask).logits[mask > 0]
+
+        models.assert_same_as_stock(noisy)
+
+    def test_layer_called_directly(self):
+        models, mask = self.models(), tensor([[0, 1, 1, 1, 1, 1]])
+        hidden, positions = torch.randn(1, 6, 64, device=DEVICE).to(self.dtype), tensor([[0, 0, 1, 2, 0, 1]])
+
+        def call(model, columns, attention_mask):
+            states, position_ids = hidden[:, columns].to(model.dtype), positions[:, columns]
+            rotary = model.model.rotary_emb(states, position_ids)
+            layer = model.model.layers[0]
+            return layer(states, attention_mask=attention_mask, position_ids=position_ids, position_embeddings=rotary)
+
+        def each_alone(model):
+            causal = torch.full((1, 1, 3, 3), -torch.inf, dtype=model.dtype, device=DEVICE).triu(1)
+            return torch.cat([call(model, [1, 2, 3], causal), call(model, [4, 5], causal[..., :2, :2])], dim=1)
+
+        models.assert_matches(call(models.ours, slice(None), mask)[:, 1:], each_alone)
+
+    def test_adapter_names(self):
+        self.check_left_padded(
+            Models.of(self.lora_model(("a", "b")), self.backend, self.dtype), adapter_names=["b", "a"]
+        )
+
+    def test_activated_lora(self):
+        invocation = random_ids(2, 5)[1, 3:4].tolist()
+        model = self.lora_model(task_type="CAUSAL_LM", alora_invocation_tokens=invocation)
+        self.check_left_padded(Models.of(model, self.backend, self.dtype))
+
+    def test_prefix_tuning(self):
+        config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        models = Models.of(peft.get_peft_model(self.tester.eager_model(), config), self.backend, self.dtype)
+        mask = tensor([row[::-1] for row in LEFT])
+        input_ids = random_ids(2, 5)
+        for model in models:
+            model(
+                input_ids=input_ids, attention_mask=mask, labels=input_ids.masked_fill(mask == 0, -100)
+            ).loss.backward()
+        models.assert_gradients_match()
+
+    @property
+    def half(self):
+        return torch.bfloat16 if self.dtype == torch.float32 else self.dtype
+
+    def check_runs_in_half(self, ours, plain, exact):
+        input_ids, mask = random_ids(2, 5), tensor(LEFT)
+        with mock.patch.object(plan, "attend", wraps=plan.attend) as attend:
+            logits = patch(ours, backend=self.backend)(input_ids=input_ids, attention_mask=mask).logits[mask > 0]
+        self.assertEqual({state.dtype for call in attend.call_args_list for state in call.args[0][:3]}, {self.half})
+        assert_as_accurate(logits, alone(plain, input_ids, mask), alone(exact, input_ids, mask), 3)
+
+    def test_autocast_over_fp32_weights(self):
+        eager = self.tester.eager_model()
+        with torch.autocast(DEVICE.type, self.half):
+            self.check_runs_in_half(copy.deepcopy(eager), eager, in_type(eager, torch.float64))
+
+    def test_fp32_rotary_and_head_norms(self):
+        eager = self.tester.eager_model()
+        ours = in_type(eager, self.half)
+        for name, module in ours.named_modules():
+            if name.endswith(("q_layernorm", "k_layernorm")):
+                module.float()
+        ours.model.rotary_emb.register_forward_hook(lambda module, args, output: tuple(t.float() for t in output))
+        self.check_runs_in_half(ours, in_type(eager, self.half), eager)
+
+    def test_dora_in_fp32_on_keys_and_values(self):
+        eager = self.lora_model(use_dora=True, target_modules=self.tester.lora_targets[-2:])
+        ours = in_type(eager, self.half)
+        for name, parameter in ours.named_parameters():
+            parameter.data = parameter.data.float() if "lora_" in name else parameter.data
+        self.check_runs_in_half(ours, in_type(eager, self.half), eager)
+
+    @parameterized.expand([("load_in_4bit",), ("load_in_8bit",)])
+    @require_bitsandbytes
+    def test_fp32_norms_over_a_quantized_base(self, option):
+        eager = self.tester.eager_model()
+        with tempfile.TemporaryDirectory() as folder:
+            eager.save_pretrained(folder)
+            settings = {"quantization_config": BitsAndBytesConfig(**{option: True}), "device_map": DEVICE}
+            ours, plain = (
+                AutoModelForCausalLM.from_pretrained(folder, dtype=self.half, attn_implementation=name, **settings)
+                for name in ("flash_attention_2", "eager")
+            )
+        ours = peft.prepare_model_for_kbit_training(ours, use_gradient_checkpointing=False)
+        self.assertIn("real tokens only", describe(ours))
+        self.check_runs_in_half(ours, plain, eager)
+
+    @parameterized.expand([(False,), (True,)])
+    def test_scores_past_the_range_of_fp16(self, output_attentions):
+        model = self.tester.models(self.backend, torch.float16).ours
+        attention = model.model.layers[0].self_attn
+        normed = getattr(attention, "qk_layernorm", False)
+        for name in ("q_layernorm", "k_layernorm") if normed else self.tester.lora_targets[:2]:
+            getattr(attention, name).weight.data *= 400
+        self.assertTrue(
+            model(random_ids(2, 5), tensor(LEFT), output_attentions=output_attentions).logits.isfinite().all()
+        )

@@ -1,0 +1,86 @@
+"""Forward passes that continue a cache."""
+
+import itertools
+
+import torch
+from parameterized import parameterized
+from transformers import DynamicCache, StaticCache
+
+from tests.model_tester import alone, random_ids, tensor
+from transformers_fa2 import patch
+from transformers_fa2.compat import CACHE
+
+MASKS = {"unpadded": [[1] * 7] * 2, "padded": [[0, 0, 0, 0, 1, 1, 1], [1, 1, 0, 1, 0, 1, 1]]}
+
+
+class CacheTesterMixin:
+    def cache(self, kind, config):
+        return {
+            "dynamic": DynamicCache,
+            "sliding": lambda: DynamicCache(config=config),
+            "static": lambda: StaticCache(config, max_cache_len=32),
+        }[kind]()
+
+    @torch.no_grad()
+    def check_steps(self, models, mask, steps, cache, between=lambda: None, **kwargs):
+        """Feed the batch in `steps` columns at a time."""
+        mask = tensor(mask)
+        input_ids, logits = random_ids(*mask.shape), []
+        for start, end in itertools.pairwise([0, *itertools.accumulate(steps)]):
+            logits.append(models.ours(input_ids[:, start:end], mask[:, :end], **{CACHE: cache}, **kwargs).logits)
+            between()
+        self.assertEqual(cache.get_seq_length(), mask.shape[1])
+        models.assert_matches(torch.cat(logits, dim=1)[mask > 0], lambda m: alone(m, input_ids, mask))
+
+    @parameterized.expand(itertools.product(("dynamic", "static"), MASKS))
+    def test_cache(self, kind, mask):
+        models = self.models()
+        self.check_steps(models, MASKS[mask], [4, 1, 2], self.cache(kind, models.ours.config))
+
+    @parameterized.expand([("dynamic",), ("static",)])
+    def test_cache_with_padding_kept_or_weights_wanted(self, kind):
+        models = self.models()
+        self.check_steps(models, MASKS["padded"], [5, 2], self.cache(kind, models.ours.config), output_attentions=True)
+        patch(models.ours, backend=self.backend, keep_padding=True)
+        self.check_steps(models, MASKS["padded"], [5, 2], self.cache(kind, models.ours.config))
+
+    def test_unwritten_static_slots_are_never_read(self):
+        models = self.models()
+        cache = self.cache("static", models.ours.config)
+
+        def poison():
+            for layer in cache.layers:
+                layer.keys[:, :, cache.get_seq_length() :] = layer.values[:, :, cache.get_seq_length() :] = torch.nan
+
+        self.check_steps(models, [[1] * 6], [4, 1, 1], cache, poison)
+
+    def test_a_full_static_cache_raises(self):
+        model = self.models().ours
+        with self.assertRaisesRegex(ValueError, "room for 3 columns, but 4"):
+            model(random_ids(1, 4), **{CACHE: StaticCache(model.config, max_cache_len=3)})
+
+    @parameterized.expand(
+        [
+            ("packed_cache", {"position_ids": [[0, 1, 0]]}, {"position_ids": [[1, 2]]}, "packed row"),
+            ("restart", {}, {"position_ids": [[0, 1]]}, "restarts at position 0"),
+            ("fall", {"position_ids": [[7, 8, 9]]}, {"position_ids": [[5, 6]]}, "restarts at position 5"),
+            ("packed_step", {}, {"position_ids": [[3, 0]]}, "new document"),
+            ("numbered_step", {}, {"attention_mask": [[1, 1, 1, 2, 2]]}, "numbers several"),
+            ("mask_dropped", {"attention_mask": [[0, 1, 1]]}, {}, "holds padding"),
+            ("mask_of_the_step_only", {}, {"attention_mask": [[1, 1]]}, r"\(1, 2\).*3 cached.*\(1, 5\)"),
+        ]
+    )
+    def test_a_cache_continues_one_document(self, _, first, second, message):
+        model = self.models().ours
+        cache = model(random_ids(1, 3), **{name: tensor(value) for name, value in first.items()})[CACHE]
+        with self.assertRaisesRegex(ValueError, message):
+            model(random_ids(1, 2), **{name: tensor(value) for name, value in second.items()}, **{CACHE: cache})
+        self.assertEqual(cache.get_seq_length(), 3)
+
+    def test_a_packed_cache_cropped_to_one_document_continues(self):
+        models, input_ids = self.models(), random_ids(1, 4)
+        cache = models.ours(input_ids, position_ids=tensor([[0, 1, 0, 1]]))[CACHE]
+        cache.crop(-2)
+        models.assert_matches(
+            models.ours(input_ids[:, 2:], **{CACHE: cache}).logits, lambda m: m(input_ids).logits[:, 2:]
+        )

@@ -1,0 +1,296 @@
+"""The mixins that every architecture's tests are made of. Each needs a `tester`, a `backend` and a `dtype`."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+import transformers
+from parameterized import parameterized
+from transformers import DataCollatorWithFlattening
+
+from tests.mixins.adapters import AdapterTesterMixin
+from tests.mixins.caches import CacheTesterMixin
+from tests.mixins.generation import GenerationTesterMixin
+from tests.mixins.loading import LoadingTesterMixin
+from tests.model_tester import alone, document_columns, next_token_terms, random_ids, tensor
+from tests.testing_utils import DEVICE, ON_GPU, require_gpu, skip_in_reference_mode
+from transformers_fa2 import patch
+
+__all__ = ["LoadingTesterMixin", "ModelTesterMixin", "WindowTesterMixin"]
+
+RIGHT = [[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0], [1, 1, 1, 1, 1, 0]]
+LEFT = [row[::-1] for row in RIGHT]
+HOLES = [[1, 0, 1, 1, 0, 1], [0, 0, 0, 0, 0, 0], [0, 1, 1, 0, 1, 0]]
+# A name, the right documents (0 is padding), and the model's keywords.
+BATCHES = [
+    ("no_mask", [[1] * 5] * 2, {}),
+    ("all_ones", [[1] * 5] * 2, {"attention_mask": [[1] * 5] * 2}),
+    ("left", LEFT, {"attention_mask": LEFT}),
+    ("right", RIGHT, {"attention_mask": RIGHT}),
+    ("both_sides", [[0, 1, 1, 1], [1, 1, 1, 0]], {"attention_mask": [[0, 1, 1, 1], [1, 1, 1, 0]]}),
+    ("holes", HOLES, {"attention_mask": HOLES}),
+    ("bool_mask", [[0, 1, 1, 1]], {"attention_mask": [[False, True, True, True]]}),
+    ("float_mask", [[0, 1, 1, 1]], {"attention_mask": [[0.0, 1.0, 0.5, 1.0]]}),
+    ("packed", [[1, 1, 1, 2, 2]], {"position_ids": [[0, 1, 2, 0, 1]]}),
+    ("packed_all_ones", [[1, 1, 1, 2, 2]], {"position_ids": [[0, 1, 2, 0, 1]], "attention_mask": [[1] * 5]}),
+    ("packed_rows", [[1, 1, 2, 2], [1, 1, 1, 2]], {"position_ids": [[0, 1, 0, 1], [0, 1, 2, 0]]}),
+    ("packed_from_4", [[1, 1, 1, 2, 2, 2]], {"position_ids": [[4, 5, 6, 0, 1, 2]]}),
+    ("packed_single_token", [[1, 2, 2]], {"position_ids": [[0, 0, 1]]}),
+    ("packed_shared_positions", [[1, 1, 2]] * 2, {"position_ids": [[0, 1, 0]]}),
+    ("numbered_mask", [[1, 1, 1, 2, 2, 0]], {"attention_mask": [[1, 1, 1, 2, 2, 0]]}),
+    (
+        "packed_then_padding",
+        [[1, 1, 2, 2, 0]],
+        {"position_ids": [[0, 1, 0, 1, 0]], "attention_mask": [[1, 1, 1, 1, 0]]},
+    ),
+    ("offsets", [[1, 1, 2, 2], [1, 2, 2, 2]], {"cu_seq_lens_q": [0, 2, 2, 4, 5, 8]}),
+    ("late_start", [[1, 1, 1]], {"position_ids": [[5, 6, 7]]}),
+    ("gap", [[1, 1, 1]], {"position_ids": [[5, 6, 9]]}),
+]
+ROPE_TYPES = {
+    "linear": {"factor": 2.0},
+    "dynamic": {"factor": 4.0},
+    "yarn": {"factor": 2.0, "original_max_position_embeddings": 4},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 4},
+    "longrope": {"original_max_position_embeddings": 4},
+    "proportional": {},
+}
+
+
+class BatchTesterMixin:
+    """Padded and packed batches against each document alone."""
+
+    def check_batch(self, models, documents, keywords, **kwargs):
+        input_ids = random_ids(len(documents), len(documents[0]))
+        inputs = {name: tensor(value) for name, value in keywords.items()}
+        output = models.ours(input_ids, **inputs, **kwargs)
+        self.assertTrue(output[0].isfinite().all())
+        positions = keywords.get("position_ids")
+        models.assert_matches(
+            output[0][tensor(documents) > 0], lambda m: alone(m, input_ids, documents, positions, **kwargs)
+        )
+        return output
+
+    @parameterized.expand(BATCHES)
+    def test_batch(self, _, documents, keywords):
+        self.check_batch(self.models(), documents, keywords)
+
+    @parameterized.expand([BATCHES[5], BATCHES[10], BATCHES[14]])
+    def test_batch_with_padding_kept_and_no_cache(self, _, documents, keywords):
+        models = self.models()
+        patch(models.ours, backend=self.backend, keep_padding=True)
+        self.check_batch(models, documents, keywords, use_cache=False)
+
+    def test_config_variants(self):
+        for name, changes in self.tester.variants.items():
+            with self.subTest(name):
+                self.check_batch(self.models(**changes), [[0, 1, 1, 1, 2, 2]], {"attention_mask": [[0, 1, 1, 1, 2, 2]]})
+
+    @parameterized.expand(ROPE_TYPES.items())
+    def test_rope_type(self, rope_type, settings):
+        config = self.tester.config()
+        rope = config.rope_parameters | settings | {"rope_type": rope_type}
+        if rope_type == "longrope":
+            pairs = int(32 * rope.get("partial_rotary_factor", 1)) // 2
+            rope |= {"short_factor": [1.0] * pairs, "long_factor": [3.0] * pairs, "factor": 1.0}
+        if rope_type == "proportional":
+            rope["partial_rotary_factor"] = 1.0
+        models = self.models(rope_parameters=rope, max_position_embeddings=4 if rope_type != "yarn" else 8)
+        # The frequencies follow the batch's length, padding included, so here the whole stock batch is the oracle.
+        for mask in (tensor([[1, 1, 1, 1, 0, 0, 0, 0]]), tensor([[0, 0, 1, 1, 1, 1, 1, 1]])):
+            models.assert_same_as_stock(lambda m, mask=mask: m(random_ids(1, 8), mask).logits[mask > 0])
+
+    def test_all_padding_runs_every_layer(self):
+        model = self.models().ours.train()
+        output = model(random_ids(2, 3), tensor([[0] * 3] * 2), labels=random_ids(2, 3))
+        output.loss.backward()
+        self.assertEqual(output.loss.item(), 0)
+        self.assertTrue(output.logits.isfinite().all())
+        for name, parameter in model.named_parameters():
+            self.assertTrue(parameter.grad is not None and (parameter.grad == 0).all(), name)
+
+    @parameterized.expand([(False,), (True,)])
+    def test_nan_at_padding_and_next_door(self, keep_padding):
+        models, input_ids = self.models(), random_ids(1, 7)
+        patch(models.ours, backend=self.backend, keep_padding=keep_padding)
+        embeds = models.ours.get_input_embeddings()(input_ids).detach()
+        embeds[0, :2] = embeds[0, 5:] = torch.nan
+        logits = models.ours(inputs_embeds=embeds, attention_mask=tensor([[1, 1, 2, 2, 2, 0, 0]])).logits
+        self.assertTrue(logits[0, 2:].isfinite().all())
+        models.assert_matches(logits[0, 2:5], lambda m: alone(m, input_ids, [[0, 0, 1, 1, 1, 0, 0]]))
+
+    @parameterized.expand([("keyword",), ("config",)])
+    def test_bidirectional(self, source):
+        changes, kwargs = ({"is_causal": False}, {}) if source == "config" else ({}, {"is_causal": False})
+        self.check_batch(self.models(**changes), RIGHT, {"attention_mask": RIGHT}, **kwargs)
+        self.check_batch(self.models(**changes), [[1] * 4], {}, **kwargs)
+
+    @parameterized.expand([("all_ones", False), ("prefix_lm", False), ("prefix_lm", True)])
+    def test_4d_mask(self, kind, boolean):
+        models, input_ids = self.models(), random_ids(2, 5)
+        seen = torch.ones(2, 1, 5, 5, dtype=torch.bool, device=DEVICE).tril()
+        seen[..., :3] = True
+
+        def additive(dtype):
+            return (
+                torch.ones_like(seen, dtype=dtype) if kind == "all_ones" else (~seen).to(dtype) * torch.finfo(dtype).min
+            )
+
+        logits = models.ours(input_ids, seen if boolean else additive(self.dtype)).logits
+        models.assert_matches(logits, lambda m: m(input_ids, additive(m.dtype)).logits)
+
+    def test_output_attentions(self):
+        models, documents = self.models(), [[0, 1, 1, 2, 0, 2, 2]]
+        output = self.check_batch(models, documents, {"attention_mask": documents}, output_attentions=True)
+        self.assertEqual(models.ours.config._attn_implementation, "flash_attention_2")
+        self.assertEqual([weights.shape[-2:] for weights in output.attentions], [(7, 7)] * 2)
+        columns, ids = [3, 5, 6], random_ids(1, 7)
+        models.assert_matches(
+            output.attentions[1][:, :, columns][..., columns],
+            lambda m: m(ids[:, columns], position_ids=tensor([columns]), output_attentions=True).attentions[1],
+        )
+
+    def test_output_hidden_states_and_tuples(self):
+        models, input_ids, mask = self.models(), random_ids(3, 6), tensor(LEFT)
+        models.assert_same_as_stock(
+            lambda m: torch.stack(m(input_ids, mask, output_hidden_states=True).hidden_states)[:, mask > 0]
+        )
+        ours, stock = (m.model(input_ids, mask, return_dict=False, output_hidden_states=True) for m in models[:2])
+        self.assertEqual([type(item) for item in ours], [type(item) for item in stock])
+
+    @parameterized.expand(
+        [
+            ("attention_mask", [[1, 1, 1]] * 2, r"\(2, 3\).*\(2, 4\)"),
+            ("attention_mask", [[1, 1, 1, 1]], r"\(1, 4\).*\(2, 4\)"),
+            ("attention_mask", [[[1] * 4] * 4] * 2, r"\(2, 4, 4\).*\(2, 4\)"),
+            ("position_ids", [[0, 1, 2]], r"\(1, 3\).*\(2, 4\)"),
+            ("cu_seq_lens_q", [0, 5, 3, 8], r"\(4,\), falls.*\(2, 4\)"),
+            ("cu_seq_lens_q", [0, 4, 9], r"\(3,\), ends at 9.*\(2, 4\)"),
+        ]
+    )
+    def test_wrong_shape(self, name, value, shapes):
+        with self.assertRaisesRegex(ValueError, f"{name}.*{shapes}"):
+            self.models().ours(random_ids(2, 4), **{name: tensor(value)})
+
+    def test_every_head(self):
+        input_ids, mask = random_ids(3, 6), tensor(RIGHT)
+        for name in self.tester.heads:
+            with self.subTest(name):
+                models = self.models(getattr(transformers, name), num_labels=16)
+                self.assertIsInstance(models.ours.base_model.layers[0].self_attn, self.tester.attention_class)
+                kept = slice(None) if "Sequence" in name else mask > 0
+                models.assert_same_as_stock(lambda m, kept=kept: m(input_ids * mask, mask)[0][kept])
+
+    @parameterized.expand([("right", RIGHT), ("left", LEFT)])
+    def test_pooling_with_another_pad_id(self, _, mask):
+        models = self.models(transformers.AutoModelForSequenceClassification, num_labels=16)
+        input_ids, mask = random_ids(3, 6), tensor(mask)
+        logits = models.ours(input_ids.masked_fill(mask == 0, 2), mask).logits
+        models.assert_matches(logits, lambda m: m(input_ids * mask, mask).logits)
+
+    @require_gpu
+    def test_one_host_sync(self):
+        model, ids, mask = self.models().ours, random_ids(3, 6), tensor(LEFT)
+        inputs = {"attention_mask": mask, "position_ids": mask.cumsum(1), "labels": ids}
+        model(ids, **inputs)
+        self.addCleanup(torch.cuda.set_sync_debug_mode, "default")
+        torch.cuda.set_sync_debug_mode("warn")
+        with self.assertWarnsRegex(UserWarning, "called a synchronizing") as caught:
+            model(ids, **inputs)
+        self.assertEqual(sum("called a synchronizing" in str(warning.message) for warning in caught.warnings), 1)
+
+
+class TrainingTesterMixin:
+    """Losses and gradients."""
+
+    def check_training(self, models, inputs, input_ids, documents, positions=None):
+        loss = models.ours.train()(**inputs).loss
+        loss.backward()
+        models.assert_loss_matches(loss, lambda m: next_token_terms(m, input_ids, documents, positions))
+        for model in models[1:]:
+            logits, targets = next_token_terms(model, input_ids, documents, positions)
+            F.cross_entropy(logits.float(), targets).backward()
+        models.assert_gradients_match()
+
+    @parameterized.expand([("left", LEFT), ("right", RIGHT), ("none", [[1] * 6] * 3)])
+    def test_padded_gradients(self, _, mask):
+        input_ids, mask = random_ids(3, 6), tensor(mask)
+        inputs = {"input_ids": input_ids, "attention_mask": mask, "labels": input_ids.masked_fill(mask == 0, -100)}
+        self.check_training(self.models(), inputs, input_ids, mask)
+
+    @parameterized.expand([(False,), (True,)])
+    def test_flattening_collator_gives_the_padded_gradients(self, with_offsets):
+        input_ids = random_ids(3, 6)
+        examples = [{"input_ids": input_ids[row, columns].tolist()} for row, columns in document_columns(RIGHT)]
+        batch = DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets)(examples)
+        inputs = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()}
+        self.check_training(self.models(), inputs, input_ids, RIGHT)
+
+    @parameterized.expand([("labels",), ("shift_labels",)])
+    def test_no_loss_from_padding_or_across_documents(self, name):
+        input_ids, documents = random_ids(2, 6), [[0, 0, 1, 1, 2, 2], [1, 2, 2, 2, 3, 3]]
+        labels = {"labels": input_ids.clone(), "shift_labels": F.pad(input_ids[:, 1:], (0, 1), value=-100)}
+        inputs = {"input_ids": input_ids, "attention_mask": tensor(documents), "labels": input_ids, name: labels[name]}
+        self.check_training(self.models(), inputs, input_ids, documents)
+        self.assertTrue(torch.equal(labels["labels"], input_ids))
+
+    def test_a_labelled_pad_after_the_last_token_is_a_term_and_the_count_is_as_given(self):
+        model, input_ids = self.models().ours, random_ids(1, 5)
+        output = model(input_ids, tensor([[1, 1, 1, 0, 0]]), labels=input_ids, num_items_in_batch=10)
+        total = F.cross_entropy(output.logits[0, :3].float(), input_ids[0, 1:4], reduction="sum")
+        torch.testing.assert_close(output.loss, total / 10)
+
+    def test_no_dropout_in_eval_mode(self):
+        self.check_batch(self.models(attention_dropout=0.5), [[0, 1, 1, 1]], {"attention_mask": [[0, 1, 1, 1]]})
+
+    @parameterized.expand([(False,), (True,)])
+    def test_dropout_under_gradient_checkpointing(self, reentrant):
+        input_ids, mask = random_ids(1, 9), tensor([[0] + [1] * 8])
+        gradients = []
+        for dropout, checkpointing in ((0.0, False), (0.5, False), (0.5, True)):
+            model = self.models(attention_dropout=dropout).ours.train()
+            if checkpointing:
+                model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+            torch.manual_seed(3)
+            model(input_ids, mask, labels=input_ids, use_cache=False).loss.backward()
+            gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+        self.assertFalse(torch.allclose(gradients[0], gradients[1], atol=1e-2))
+        torch.testing.assert_close(gradients[1], gradients[2])
+
+
+class WindowTesterMixin:
+    """For architectures with a sliding window."""
+
+    def windowed_models(self):
+        skip_in_reference_mode(self)
+        return self.models(sliding_window=4)
+
+    @parameterized.expand(itertools.product((3, 4, 5, 9), (True, False)))
+    def test_window_in_one_pass(self, length, is_causal):
+        models, input_ids = self.windowed_models(), random_ids(1, length)
+        models.assert_same_as_stock(lambda m: m(input_ids, is_causal=is_causal).logits)
+
+    @parameterized.expand([(False,), (True,)])
+    def test_window_counts_real_tokens(self, output_attentions):
+        mask = [[1, 1, 0, 0, 1, 1, 0, 1, 1, 1], [0, 0, 0, 1, 1, 1, 1, 1, 1, 1]]
+        self.check_batch(self.windowed_models(), mask, {"attention_mask": mask}, output_attentions=output_attentions)
+
+    @parameterized.expand([("sliding",), ("dynamic",), ("static",)])
+    def test_window_token_by_token(self, kind):
+        mask = [[1] * 9, [0] * 4 + [1] * 5] if ON_GPU or self.backend == "torch" else [[0] + [1] * 6]
+        models = self.windowed_models()
+        self.check_steps(models, mask, [1] * len(mask[0]), self.cache(kind, models.ours.config))
+        self.check_steps(models, mask, [5, len(mask[0]) - 5], self.cache(kind, models.ours.config))
+
+    def test_window_raises_where_the_cache_has_evicted_a_needed_token(self):
+        models, mask = self.windowed_models(), [[1, 1, 1, 0, 0, 1, 1]]
+        with self.assertRaisesRegex(ValueError, "evicted"):
+            self.check_steps(models, mask, [6, 1], self.cache("sliding", models.ours.config))
+        self.check_steps(models, mask, [6, 1], self.cache("dynamic", models.ours.config))
+
+
+class ModelTesterMixin(
+    BatchTesterMixin, TrainingTesterMixin, CacheTesterMixin, GenerationTesterMixin, AdapterTesterMixin
+):
+    def models(self, *args, **changes):
+        return self.tester.models(self.backend, self.dtype, *args, **changes)

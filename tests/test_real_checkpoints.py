@@ -1,0 +1,85 @@
+"""Trained weights against stock eager attention."""
+
+import unittest
+
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+from tests.checkpoints import PHI, SMOLLM2, TEXTS, smollm2_slice
+from tests.model_tester import Models, alone, next_token_terms, tensor
+from tests.testing_utils import DEVICE, on_every_backend, require_hub, slow
+from transformers_fa2 import LlamaFlashAttention2
+
+
+@on_every_backend
+class SmolLM2SliceTest(unittest.TestCase):
+    def setUp(self):
+        folder, rows = smollm2_slice()
+        eager = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        self.models = Models.of(eager.to(DEVICE), self.backend, self.dtype)
+        self.input_ids = pad_sequence([tensor(row) for row in rows[1:]], True, -1, "left")
+        self.mask = (self.input_ids >= 0).long()
+        self.input_ids = self.input_ids.clamp(min=0)
+
+    def test_logits_and_gradients(self):
+        models, input_ids, mask = self.models, self.input_ids, self.mask
+        output = models.ours(input_ids, mask, labels=input_ids)
+        models.assert_matches(output.logits[mask > 0], lambda m: alone(m, input_ids, mask))
+        output.loss.backward()
+        for model in models[1:]:
+            logits, targets = next_token_terms(model, input_ids, mask)
+            F.cross_entropy(logits.float(), targets).backward()
+        models.assert_gradients_match()
+
+    def test_generate(self):
+        settings = {"max_new_tokens": 3, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+        output = self.models.ours.generate(self.input_ids, attention_mask=self.mask, **settings)
+        rows = [
+            row[kept > 0][None, :-1]
+            for row, kept in zip(output.sequences, F.pad(self.mask, (0, 3), value=1), strict=True)
+        ]
+        self.models.assert_matches(
+            torch.stack(output.logits, 1), lambda m: torch.cat([m(row).logits[:, -3:] for row in rows])
+        )
+
+
+@require_hub
+class WholeCheckpointTest(unittest.TestCase):
+    @torch.no_grad()
+    def check_against_eager(self, name):
+        tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+        tokenizer.pad_token = tokenizer.eos_token
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="flash_attention_2")
+        model.to(DEVICE)
+        batch = tokenizer(TEXTS[:3], padding=True, return_tensors="pt").to(DEVICE)
+        rows = [tensor([row]) for row in tokenizer(TEXTS[:3]).input_ids]
+        positions = torch.cat([torch.arange(row.shape[1], device=DEVICE) for row in rows])[None]
+        padded = model(**batch, position_ids=batch.attention_mask.cumsum(1) - 1).logits[batch.attention_mask > 0]
+        packed = model(torch.cat(rows, dim=1), position_ids=positions).logits[0]
+        tokens = model.generate(**batch, max_new_tokens=8, eos_token_id=None, pad_token_id=0)[:, -8:]
+
+        model.set_attn_implementation("eager")
+        expected = torch.cat([model(row).logits[0] for row in rows])
+        torch.testing.assert_close(padded, expected, atol=1e-3, rtol=0)
+        torch.testing.assert_close(packed, expected, atol=1e-3, rtol=0)
+        for row, continued in zip(rows, tokens, strict=True):
+            stock = model.generate(row, max_new_tokens=8, eos_token_id=None, pad_token_id=0)
+            self.assertEqual(continued.tolist(), stock[0, -8:].tolist())
+
+    def test_smollm2(self):
+        self.check_against_eager(SMOLLM2)
+
+    @slow
+    def test_phi_1_5(self):
+        self.check_against_eager(PHI)
+
+    def test_pipeline(self):
+        ours, stock = (
+            pipeline("text-generation", SMOLLM2, dtype=torch.float32, model_kwargs={"attn_implementation": name})
+            for name in ("flash_attention_2", "eager")
+        )
+        self.assertIsInstance(ours.model.model.layers[0].self_attn, LlamaFlashAttention2)
+        settings = {"max_new_tokens": 6, "do_sample": False}
+        self.assertEqual(ours(TEXTS[:2], batch_size=2, **settings), stock(TEXTS[:2], **settings))
