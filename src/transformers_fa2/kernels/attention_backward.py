@@ -7,11 +7,12 @@ from .tiling import (
     LOG2_E,
     band,
     clear_tail,
-    column_range,
+    column_tiles,
+    count_tiles,
     head_start,
     load_tile,
     locate,
-    on_edge,
+    nth_tile,
     store_tile,
     survives_dropout,
     visible,
@@ -68,7 +69,7 @@ def query_gradient_kernel(
 
     rows = first_row + tl.arange(0, ROWS)
     low, high = band(q_count, k_count, left, right)
-    begin, end = column_range(first_row, q_count, k_count, low, high, ROWS, COLUMNS)
+    tiles = column_tiles(first_row, q_count, k_count, low, high, ROWS, COLUMNS)
     keys = head_start(K, k_strides, batch, k_start, head // GROUP)
     values = head_start(V, v_strides, batch, k_start, head // GROUP)
     queries = head_start(Q, q_strides, batch, q_start, head)
@@ -84,20 +85,22 @@ def query_gradient_kernel(
 
     scale = softmax_scale * LOG2_E
     grad_q = tl.zeros([ROWS, WIDTH], tl.float32)
-    for first_column in range(begin, end, COLUMNS):
-        columns = first_column + tl.arange(0, COLUMNS)
-        k = load_tile(keys, k_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH)
-        v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH)
-        scores = tl.dot(q, k.T)
-        if on_edge(first_row, first_column, k_count, low, high, ROWS, COLUMNS):
-            scores = tl.where(visible(rows, columns, k_count, low, high), scores, float("-inf"))
-        grad_weights = tl.dot(grad_out, v.T)
-        weights = tl.exp2(scores * scale - lse[:, None])
-        if seed is not None:
-            kept = survives_dropout(seed, batch, head, q_start + rows[:, None], columns[None, :], dropout_p)
-            grad_weights = tl.where(kept, grad_weights * (1.0 / (1.0 - dropout_p)), 0.0)
-        grad_scores = weights * (grad_weights - delta[:, None])
-        grad_q = tl.dot(grad_scores.to(k.dtype), k, grad_q)
+    for EDGE in tl.static_range(2):
+        for step in range(count_tiles(tiles, EDGE)):
+            first_column = nth_tile(tiles, step, EDGE) * COLUMNS
+            columns = first_column + tl.arange(0, COLUMNS)
+            k = load_tile(keys, k_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
+            v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
+            scores = tl.dot(q, k.T)
+            if EDGE:
+                scores = tl.where(visible(rows, columns, k_count, low, high), scores, float("-inf"))
+            grad_weights = tl.dot(grad_out, v.T)
+            weights = tl.exp2(scores * scale - lse[:, None])
+            if seed is not None:
+                kept = survives_dropout(seed, batch, head, q_start + rows[:, None], columns[None, :], dropout_p)
+                grad_weights = tl.where(kept, grad_weights * (1.0 / (1.0 - dropout_p)), 0.0)
+            grad_scores = weights * (grad_weights - delta[:, None])
+            grad_q = tl.dot(grad_scores.to(k.dtype), k, grad_q)
 
     query_grads = head_start(GradQ, grad_q_strides, batch, q_start, head)
     store_tile(query_grads, grad_q_strides[1], first_row, q_count, grad_q * softmax_scale, HEAD_DIM)
@@ -154,7 +157,7 @@ def key_gradient_kernel(
 
     rows = first_row + tl.arange(0, ROWS)
     low, high = band(k_count, q_count, right, left)
-    begin, end = column_range(first_row, k_count, q_count, low, high, ROWS, COLUMNS)
+    tiles = column_tiles(first_row, k_count, q_count, low, high, ROWS, COLUMNS)
     keys = head_start(K, k_strides, batch, k_start, kv_head)
     values = head_start(V, v_strides, batch, k_start, kv_head)
     k = load_tile(keys, k_strides[1], first_row, k_count, ROWS, HEAD_DIM, WIDTH)
@@ -164,31 +167,35 @@ def key_gradient_kernel(
     grad_k = tl.zeros([ROWS, WIDTH], tl.float32)
     grad_v = tl.zeros([ROWS, WIDTH], tl.float32)
     # One flat loop over tiles and heads keeps the load pipeline full from head to head.
-    for step in range(tl.cdiv(tl.maximum(end - begin, 0), COLUMNS) * GROUP):
-        head = kv_head * GROUP + step % GROUP
-        first_column = begin + step // GROUP * COLUMNS
-        columns = first_column + tl.arange(0, COLUMNS)
-        queries = head_start(Q, q_strides, batch, q_start, head)
-        output_grads = head_start(GradOut, grad_out_strides, batch, q_start, head)
-        q = load_tile(queries, q_strides[1], first_column, q_count, COLUMNS, HEAD_DIM, WIDTH)
-        grad_out = load_tile(output_grads, grad_out_strides[1], first_column, q_count, COLUMNS, HEAD_DIM, WIDTH)
-        statistics = (batch.to(tl.int64) * heads + head) * query_tokens + q_start
-        lse = tl.load(Lse + statistics + columns, mask=columns < q_count, other=0.0) * LOG2_E
-        delta = tl.load(Delta + statistics + columns, mask=columns < q_count, other=0.0)
+    for EDGE in tl.static_range(2):
+        for step in range(count_tiles(tiles, EDGE) * GROUP):
+            head = kv_head * GROUP + step % GROUP
+            first_column = nth_tile(tiles, step // GROUP, EDGE) * COLUMNS
+            columns = first_column + tl.arange(0, COLUMNS)
+            queries = head_start(Q, q_strides, batch, q_start, head)
+            output_grads = head_start(GradOut, grad_out_strides, batch, q_start, head)
+            q = load_tile(queries, q_strides[1], first_column, q_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
+            grad_out = load_tile(
+                output_grads, grad_out_strides[1], first_column, q_count, COLUMNS, HEAD_DIM, WIDTH, EDGE
+            )
+            statistics = (batch.to(tl.int64) * heads + head) * query_tokens + q_start
+            in_sequence = (columns < q_count) | (EDGE == 0)
+            lse = tl.load(Lse + statistics + columns, mask=in_sequence, other=0.0) * LOG2_E
+            delta = tl.load(Delta + statistics + columns, mask=in_sequence, other=0.0)
 
-        scores = tl.dot(k, q.T)
-        if on_edge(first_row, first_column, q_count, low, high, ROWS, COLUMNS):
-            scores = tl.where(visible(rows, columns, q_count, low, high), scores, float("-inf"))
-        grad_weights = tl.dot(v, grad_out.T)
-        weights = tl.exp2(scores * scale - lse[None, :])
-        kept_weights = weights
-        if seed is not None:
-            kept = survives_dropout(seed, batch, head, q_start + columns[None, :], rows[:, None], dropout_p)
-            kept_weights = tl.where(kept, weights, 0.0)
-            grad_weights = tl.where(kept, grad_weights * (1.0 / (1.0 - dropout_p)), 0.0)
-        grad_v = tl.dot(kept_weights.to(q.dtype), grad_out, grad_v)
-        grad_scores = weights * (grad_weights - delta[None, :])
-        grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k)
+            scores = tl.dot(k, q.T)
+            if EDGE:
+                scores = tl.where(visible(rows, columns, q_count, low, high), scores, float("-inf"))
+            grad_weights = tl.dot(v, grad_out.T)
+            weights = tl.exp2(scores * scale - lse[None, :])
+            kept_weights = weights
+            if seed is not None:
+                kept = survives_dropout(seed, batch, head, q_start + columns[None, :], rows[:, None], dropout_p)
+                kept_weights = tl.where(kept, weights, 0.0)
+                grad_weights = tl.where(kept, grad_weights * (1.0 / (1.0 - dropout_p)), 0.0)
+            grad_v = tl.dot(kept_weights.to(q.dtype), grad_out, grad_v)
+            grad_scores = weights * (grad_weights - delta[None, :])
+            grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k)
 
     key_grads = head_start(GradK, grad_strides, batch, k_start, kv_head)
     value_grads = head_start(GradV, grad_strides, batch, k_start, kv_head)

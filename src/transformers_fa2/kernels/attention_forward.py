@@ -7,11 +7,12 @@ from .tiling import (
     LOG2_E,
     band,
     clear_tail,
-    column_range,
+    column_tiles,
+    count_tiles,
     head_start,
     load_tile,
     locate,
-    on_edge,
+    nth_tile,
     store_tile,
     survives_dropout,
     visible,
@@ -67,7 +68,7 @@ def forward_kernel(
 
     rows = first_row + tl.arange(0, ROWS)
     low, high = band(q_count, k_count, left, right)
-    begin, end = column_range(first_row, q_count, k_count, low, high, ROWS, COLUMNS)
+    tiles = column_tiles(first_row, q_count, k_count, low, high, ROWS, COLUMNS)
     keys = head_start(K, k_strides, batch, k_start, head // GROUP)
     values = head_start(V, v_strides, batch, k_start, head // GROUP)
     queries = head_start(Q, q_strides, batch, q_start, head)
@@ -77,22 +78,24 @@ def forward_kernel(
     top = tl.full([ROWS], LOWEST_SCORE, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     out = tl.zeros([ROWS, WIDTH], tl.float32)
-    for first_column in range(begin, end, COLUMNS):
-        columns = first_column + tl.arange(0, COLUMNS)
-        k = load_tile(keys, k_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH)
-        v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH)
-        scores = tl.dot(q, k.T)
-        if on_edge(first_row, first_column, k_count, low, high, ROWS, COLUMNS):
-            scores = tl.where(visible(rows, columns, k_count, low, high), scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_top[:, None])
-        shrink = tl.exp2(top - new_top)
-        total = total * shrink + tl.sum(weights, 1)
-        top = new_top
-        if seed is not None:
-            kept = survives_dropout(seed, batch, head, q_start + rows[:, None], columns[None, :], dropout_p)
-            weights = tl.where(kept, weights, 0.0)
-        out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None])
+    for EDGE in tl.static_range(2):
+        for step in range(count_tiles(tiles, EDGE)):
+            first_column = nth_tile(tiles, step, EDGE) * COLUMNS
+            columns = first_column + tl.arange(0, COLUMNS)
+            k = load_tile(keys, k_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
+            v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
+            scores = tl.dot(q, k.T)
+            if EDGE:
+                scores = tl.where(visible(rows, columns, k_count, low, high), scores, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+            weights = tl.exp2(scores * scale - new_top[:, None])
+            shrink = tl.exp2(top - new_top)
+            total = total * shrink + tl.sum(weights, 1)
+            top = new_top
+            if seed is not None:
+                kept = survives_dropout(seed, batch, head, q_start + rows[:, None], columns[None, :], dropout_p)
+                weights = tl.where(kept, weights, 0.0)
+            out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None])
 
     # A query with no key gives 0, and a log-sum-exp of +inf, which zeroes its weights in the backward pass.
     no_key = total == 0

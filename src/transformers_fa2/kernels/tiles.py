@@ -11,11 +11,12 @@ class Tile(NamedTuple):
     columns: int  # that it visits in one step
     warps: int
     stages: int
+    registers: int | None = None  # a cap, where it lets two programs share a multiprocessor
 
     @property
-    def launch_options(self) -> dict[str, int]:
+    def launch_options(self) -> dict[str, int | None]:
         # Triton 3.9 warns unless fused multiply-add is asked for.
-        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers, "enable_fp_fusion": True}
 
 
 class AttentionTiles(NamedTuple):
@@ -24,10 +25,10 @@ class AttentionTiles(NamedTuple):
     key_gradient: Tile
 
 
-# By padded head size.
+# By padded head size. The fastest tiles leave room for two programs, so that one multiplies during the other's softmax.
 HOPPER_TILES = {
-    64: AttentionTiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)),
-    128: AttentionTiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)),
+    64: AttentionTiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
+    128: AttentionTiles(Tile(128, 64, 8, 2, 128), Tile(128, 32, 8, 3, 128), Tile(64, 32, 4, 3)),
     256: AttentionTiles(Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2)),
 }
 # Every other GPU gets tiles that fit the 101,376 bytes of an RTX 4090.

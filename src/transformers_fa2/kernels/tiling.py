@@ -60,19 +60,34 @@ def band(row_count, column_count, before, after):
 
 
 @triton.jit
-def column_range(first_row, row_count, column_count, low, high, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The columns that a tile of rows sees, as `begin, end`, with `begin` on the grid of column tiles."""
-    begin = tl.maximum(first_row + low, 0) // COLUMNS * COLUMNS
-    return begin, tl.minimum(tl.minimum(first_row + ROWS, row_count) + high, column_count)
+def column_tiles(first_row, row_count, column_count, low, high, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The tiles of columns that a tile of rows sees, as `begin, inner_begin, inner_end, end`.
+
+    The inner ones lie wholly inside the band and the sequence, and need no mask. The others are edge tiles.
+    """
+    begin = tl.maximum(first_row + low, 0) // COLUMNS
+    end_column = tl.minimum(tl.minimum(first_row + ROWS, row_count) + high, column_count)
+    end = tl.maximum(tl.cdiv(tl.maximum(end_column, 0), COLUMNS), begin)
+    inner_begin = tl.minimum(tl.cdiv(tl.maximum(first_row + ROWS - 1 + low, 0), COLUMNS), end)
+    inner_end = tl.maximum(tl.minimum(first_row + high + 1, column_count) // COLUMNS, inner_begin)
+    return begin, inner_begin, inner_end, end
 
 
 @triton.jit
-def on_edge(first_row, first_column, column_count, low, high, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Whether a tile of scores crosses the band's edge or the sequence's end, and so needs a mask."""
-    last_column = first_column + COLUMNS - 1
-    return (
-        (first_column < first_row + ROWS - 1 + low) | (last_column > first_row + high) | (last_column >= column_count)
-    )
+def count_tiles(tiles, EDGE: tl.constexpr):
+    begin, inner_begin, inner_end, end = tiles
+    return end - begin - (inner_end - inner_begin) if EDGE else inner_end - inner_begin
+
+
+@triton.jit
+def nth_tile(tiles, step, EDGE: tl.constexpr):
+    """One loop takes the edge tiles of both sides, by jumping over the inner ones."""
+    begin, inner_begin, inner_end, _ = tiles
+    if EDGE:
+        tile = begin + step + tl.where(begin + step < inner_begin, 0, inner_end - inner_begin)
+    else:
+        tile = inner_begin + step
+    return tile
 
 
 @triton.jit
@@ -108,25 +123,34 @@ def head_start(tensor, strides, batch, token, head):
 
 
 @triton.jit
-def _tile(start, stride, first, count, ROWS: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
-    rows = tl.arange(0, ROWS)[:, None]
-    channels = tl.arange(0, WIDTH)[None, :]
-    mask = rows < count - first
-    if HEAD_DIM < WIDTH:
+def _tile(start, stride, first, count, SHAPE: tl.constexpr, HEAD_DIM: tl.constexpr, EDGE: tl.constexpr):
+    rows = tl.arange(0, SHAPE[0])[:, None]
+    channels = tl.arange(0, SHAPE[1])[None, :]
+    mask = rows < count - first if EDGE else tl.full([SHAPE[0], 1], True, tl.int1)
+    if SHAPE[1] > HEAD_DIM:
         mask = mask & (channels < HEAD_DIM)
     return start + tl.cast(first, tl.int64) * stride + (rows * stride + channels), mask
 
 
 @triton.jit
-def load_tile(start, stride, first, count, ROWS: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
+def load_tile(
+    start,
+    stride,
+    first,
+    count,
+    ROWS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EDGE: tl.constexpr = True,
+):
     """Rows from `count` on read as zeros. They belong to another sequence, whose NaN would survive a zero weight."""
-    pointers, mask = _tile(start, stride, first, count, ROWS, HEAD_DIM, WIDTH)
+    pointers, mask = _tile(start, stride, first, count, (ROWS, WIDTH), HEAD_DIM, EDGE)
     return tl.load(pointers, mask=mask, other=0.0)
 
 
 @triton.jit
 def store_tile(start, stride, first, count, tile, HEAD_DIM: tl.constexpr):
-    pointers, mask = _tile(start, stride, first, count, tile.shape[0], HEAD_DIM, tile.shape[1])
+    pointers, mask = _tile(start, stride, first, count, tile.shape, HEAD_DIM, True)
     tl.store(pointers, tile.to(start.dtype.element_ty), mask=mask)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backends import HALF_TYPES, BackendUnavailableError, flash_attn_obstacle
 from . import custom_op, with_builtin_flash, with_flash_attn
 from .engines import Traits, choose_engine
-from .problem import Options, Problem
+from .problem import Options, Problem, vector_aligned
 
 # The kernels add a token's index, a length and a window in 32 bits.
 MAX_TOKENS = 2**29
@@ -69,7 +69,7 @@ def _fits_sdpa(problem: Problem) -> bool:
 
 
 def _sdpa(problem: Problem) -> Tensor:
-    q, k, v = (tensor.transpose(1, 2) for tensor in problem[:3])
+    q, k, v = ((vector_aligned(tensor) if tensor.is_cuda else tensor).transpose(1, 2) for tensor in problem[:3])
     options = problem.options
     if q.is_cuda and q.dtype not in HALF_TYPES and q.shape[1] != k.shape[1]:
         # For these types the only kernel that takes grouped heads holds all the scores.

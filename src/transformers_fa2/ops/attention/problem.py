@@ -103,6 +103,14 @@ class Engine(Protocol):
         """The gradients of q, k and v."""
 
 
+def vector_aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if 16-byte loads cannot read it. torch's GPU kernels misread such a view without an error."""
+    aligned = tensor.stride(-1) == 1 and all(stride % 8 == 0 for stride in tensor.stride()[:-1])
+    if aligned and (torch.compiler.is_compiling() or tensor.data_ptr() % 16 == 0):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def draw_rng_state(problem: Problem) -> Tensor | None:
     """A dropout seed from the device's generator, which `manual_seed` sets and gradient checkpointing rewinds."""
     return torch.randint(2**62, (2,), device=problem.q.device) if problem.options.dropout_p else None

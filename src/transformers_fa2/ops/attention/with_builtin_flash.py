@@ -5,17 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .problem import Offsets, Problem
+from .problem import Offsets, Problem, vector_aligned
 
 # Its backward pads each sequence to 128 rows of fp32, and its grid ends at 65,535 sequences.
 MAX_SEQUENCES = 4096
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """`(tokens, heads, head_dim)`, readable with 16-byte loads."""
-    flat = tensor.flatten(0, 1)
-    aligned = flat.stride(2) == 1 and (flat.stride(0) | flat.stride(1)) % 8 == 0 and flat.data_ptr() % 16 == 0
-    return flat if aligned else flat.clone(memory_format=torch.contiguous_format)
+    return vector_aligned(tensor.flatten(0, 1))
 
 
 def _arguments(problem: Problem, queries: Offsets, keys: Offsets) -> tuple[tuple[Any, ...], dict[str, Any]]:
