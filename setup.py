@@ -25,6 +25,8 @@ setup(
     package_data={"transformers_fa2": ["py.typed"]},
     python_requires=">=3.11",
     install_requires=[
+        "numpy",
+        "psutil",
         "rich",
         "torch>=2.11",
         "transformers>=5.17,<5.28",

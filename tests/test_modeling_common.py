@@ -11,10 +11,12 @@ from transformers import DataCollatorWithFlattening
 from tests.mixins.adapters import AdapterTesterMixin
 from tests.mixins.caches import CacheTesterMixin
 from tests.mixins.generation import GenerationTesterMixin
+from tests.mixins.graphs import GraphTesterMixin
 from tests.mixins.loading import LoadingTesterMixin
 from tests.model_tester import alone, document_columns, next_token_terms, random_ids, tensor
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu, skip_in_reference_mode
 from transformers_fa2 import patch
+from transformers_fa2.compat import CACHE
 
 __all__ = ["LoadingTesterMixin", "ModelTesterMixin", "WindowTesterMixin"]
 
@@ -84,18 +86,21 @@ class BatchTesterMixin:
     def test_config_variants(self):
         for name, changes in self.tester.variants.items():
             with self.subTest(name):
+                self.check_generation(self.models(**changes), [[0, 1, 1], [1, 1, 1]], 2)
                 self.check_batch(self.models(**changes), [[0, 1, 1, 1, 2, 2]], {"attention_mask": [[0, 1, 1, 1, 2, 2]]})
 
-    @parameterized.expand(ROPE_TYPES.items())
-    def test_rope_type(self, rope_type, settings):
-        config = self.tester.config()
-        rope = config.rope_parameters | settings | {"rope_type": rope_type}
+    def rope_models(self, rope_type):
+        rope = self.tester.config().rope_parameters | ROPE_TYPES[rope_type] | {"rope_type": rope_type}
         if rope_type == "longrope":
             pairs = int(32 * rope.get("partial_rotary_factor", 1)) // 2
             rope |= {"short_factor": [1.0] * pairs, "long_factor": [3.0] * pairs, "factor": 1.0}
         if rope_type == "proportional":
             rope["partial_rotary_factor"] = 1.0
-        models = self.models(rope_parameters=rope, max_position_embeddings=4 if rope_type != "yarn" else 8)
+        return self.models(rope_parameters=rope, max_position_embeddings=4 if rope_type != "yarn" else 8)
+
+    @parameterized.expand(list(ROPE_TYPES))
+    def test_rope_type(self, rope_type):
+        models = self.rope_models(rope_type)
         # The frequencies follow the batch's length, padding included, so here the whole stock batch is the oracle.
         for mask in (tensor([[1, 1, 1, 1, 0, 0, 0, 0]]), tensor([[0, 0, 1, 1, 1, 1, 1, 1]])):
             models.assert_same_as_stock(lambda m, mask=mask: m(random_ids(1, 8), mask).logits[mask > 0])
@@ -275,12 +280,33 @@ class WindowTesterMixin:
         mask = [[1, 1, 0, 0, 1, 1, 0, 1, 1, 1], [0, 0, 0, 1, 1, 1, 1, 1, 1, 1]]
         self.check_batch(self.windowed_models(), mask, {"attention_mask": mask}, output_attentions=output_attentions)
 
-    @parameterized.expand([("sliding",), ("dynamic",), ("static",)])
+    @parameterized.expand([("sliding",), ("dynamic",), ("static",), ("flash",)])
     def test_window_token_by_token(self, kind):
         mask = [[1] * 9, [0] * 4 + [1] * 5] if ON_GPU or self.backend == "torch" else [[0] + [1] * 6]
         models = self.windowed_models()
         self.check_steps(models, mask, [1] * len(mask[0]), self.cache(kind, models.ours.config))
         self.check_steps(models, mask, [5, len(mask[0]) - 5], self.cache(kind, models.ours.config))
+
+    @parameterized.expand([("flash", None), ("static", "static"), ("sliding", "dynamic")])
+    def test_window_in_generation(self, _, cache_implementation):
+        mask = [[1] * 9, [1] * 6 + [0] * 3]
+        self.check_generation(
+            self.windowed_models(),
+            mask,
+            6,
+            cache_implementation=cache_implementation,
+            output_attentions=cache_implementation == "dynamic",
+        )
+
+    def test_window_in_generate_batch(self):
+        self.check_generate_batch(self.windowed_models())
+
+    def test_window_bounds_the_flash_cache(self):
+        models, mask = self.windowed_models(), [[1] * 400]
+        new_tokens = 300 if ON_GPU or self.dtype == torch.float32 else 3
+        cache = self.check_generation(models, mask, new_tokens, prefill_chunk_size=150)[CACHE]
+        self.assertLessEqual(cache.store.capacity, 6)
+        self.assertEqual(cache.layers[0].keys.shape[2], 3)
 
     def test_window_raises_where_the_cache_has_evicted_a_needed_token(self):
         models, mask = self.windowed_models(), [[1, 1, 1, 0, 0, 1, 1]]
@@ -290,7 +316,7 @@ class WindowTesterMixin:
 
 
 class ModelTesterMixin(
-    BatchTesterMixin, TrainingTesterMixin, CacheTesterMixin, GenerationTesterMixin, AdapterTesterMixin
+    BatchTesterMixin, TrainingTesterMixin, CacheTesterMixin, GenerationTesterMixin, GraphTesterMixin, AdapterTesterMixin
 ):
     def models(self, *args, **changes):
         return self.tester.models(self.backend, self.dtype, *args, **changes)

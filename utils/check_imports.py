@@ -7,7 +7,19 @@ from pathlib import Path
 
 PACKAGE = "transformers_fa2"
 SOURCE = Path(__file__).parents[1] / "src"
-LAYERS = ["__main__", "cli", "__init__", "integration", "models", "compat", "padding", "ops", "kernels"]
+LAYERS = [
+    "__main__",
+    "cli",
+    "__init__",
+    "integration",
+    "generation",
+    "models",
+    "cache",
+    "compat",
+    "padding",
+    "ops",
+    "kernels",
+]
 WITHOUT_TRANSFORMERS = {"padding", "ops", "kernels"}
 
 

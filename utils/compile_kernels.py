@@ -14,7 +14,11 @@ import triton
 from offline import compiling_for, registers_and_stack
 
 from transformers_fa2 import kernels
-from transformers_fa2.kernels.attention import Attention
+from transformers_fa2.kernels.attention import Attention, strides
+from transformers_fa2.kernels.decode import Keys, decode
+from transformers_fa2.kernels.linear import streamed_linear
+from transformers_fa2.kernels.pointwise import activation, norm
+from transformers_fa2.kernels.rotary import rotate_append
 
 # The most that one block may have, by compute capability.
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
@@ -29,12 +33,36 @@ def attention(head_dim, dtype, packed, dropout):
     launcher.backward(out, out, lse)
 
 
+def decoding(head_dim, dtype, queries, page_size, indirect):
+    q, cache = torch.zeros(2, queries, 8, head_dim, dtype=dtype), torch.zeros(2, 64, 2, head_dim, dtype=dtype)
+    table = lengths = torch.zeros(2, 2, dtype=torch.int64 if indirect else torch.int32)
+    pool = table if indirect else cache
+    decode(q, Keys(pool, pool, strides(cache), strides(cache), 2, page_size, table, lengths), (-1, 0), 1.0, 8)
+
+
+def fused_layer(tokens, dtype, has_biases):
+    x, weight = torch.zeros(tokens, 4096, dtype=dtype), torch.zeros(1024, 4096, dtype=dtype)
+    bias = x[0] if has_biases else None
+    streamed_linear(x, [weight, weight[:256], weight[:256]], [bias] * 3, rms_norm=(x[0], 1e-5) if tokens == 1 else None)
+    streamed_linear(x, [weight] * 2, [bias] * 2, activation="silu")
+    streamed_linear(x, [weight], [bias], add_to=x)
+    norm(x, x[0], bias, 1e-5, has_biases)
+    activation("gelu" if has_biases else "gelu_tanh", x, x)
+    states, addresses = x.view(tokens, 32, 128).split([16, 8, 8], dim=1), torch.zeros(2, dtype=torch.int64)
+    rotate_append(states, (x[:, :64],) * 2, ((bias, bias),) * 2, 1e-5, (addresses, addresses), addresses)
+
+
 # Every row of the tile tables, and each compile-time option at least once.
 CASES = [
     (attention, 64, torch.float16, False, False),
     (attention, 128, torch.bfloat16, True, False),
     (attention, 256, torch.bfloat16, True, False),
     (attention, 80, torch.float16, True, True),
+    (decoding, 128, torch.bfloat16, 1, 64, True),
+    (decoding, 80, torch.float16, 9, 16, False),
+    (decoding, 256, torch.float16, 9, 0, False),
+    (fused_layer, 1, torch.bfloat16, False),
+    (fused_layer, 64, torch.float16, True),
 ]
 
 

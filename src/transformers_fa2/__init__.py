@@ -3,15 +3,18 @@
 Importing this package lets those models load with `attn_implementation="flash_attention_2"`.
 """
 
+from .cache import FlashCache
 from .integration import describe, install, patch, unpatch
 from .models import LlamaFlashAttention2, MistralFlashAttention2, PersimmonFlashAttention2, PhiFlashAttention2
 from .ops.attention import flash_attn_func, flash_attn_varlen_func
 from .ops.backends import BackendUnavailableError
+from .ops.kvcache import flash_attn_with_kvcache
 from .padding import pad_input, unpad_input
 
 __version__ = "0.1.0"
 __all__ = [
     "BackendUnavailableError",
+    "FlashCache",
     "LlamaFlashAttention2",
     "MistralFlashAttention2",
     "PersimmonFlashAttention2",
@@ -19,6 +22,7 @@ __all__ = [
     "describe",
     "flash_attn_func",
     "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "pad_input",
     "patch",
     "unpad_input",

@@ -21,10 +21,10 @@ def results():
     for model_type in ("llama", "mistral", "phi", "persimmon", "qwen2"):
         for attention in ("sdpa", "eager"):
             torch.manual_seed(0)
-            sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, vocab_size=50)
-            config = AutoConfig.for_model(model_type, **sizes, num_key_value_heads=2, pad_token_id=0, eos_token_id=1)
+            sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+            config = AutoConfig.for_model(model_type, **sizes, vocab_size=50, num_key_value_heads=2, pad_token_id=0)
             model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-            ids, mask = torch.randint(50, (2, 4)), torch.tensor([[0, 1, 1, 1], [1, 1, 2, 0]])
+            ids, mask = torch.randint(2, 50, (2, 4)), torch.tensor([[0, 1, 1, 1], [1, 1, 2, 0]])
             output = model(ids, mask, labels=ids)
             yield str(model), output.loss.item(), output.logits.tolist()
             for cache in ("dynamic", "static"):

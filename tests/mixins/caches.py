@@ -7,7 +7,7 @@ from parameterized import parameterized
 from transformers import DynamicCache, StaticCache
 
 from tests.model_tester import alone, random_ids, tensor
-from transformers_fa2 import patch
+from transformers_fa2 import FlashCache, patch
 from transformers_fa2.compat import CACHE
 
 MASKS = {"unpadded": [[1] * 7] * 2, "padded": [[0, 0, 0, 0, 1, 1, 1], [1, 1, 0, 1, 0, 1, 1]]}
@@ -18,6 +18,7 @@ class CacheTesterMixin:
         return {
             "dynamic": DynamicCache,
             "sliding": lambda: DynamicCache(config=config),
+            "flash": lambda: FlashCache(config),
             "static": lambda: StaticCache(config, max_cache_len=32),
         }[kind]()
 
@@ -32,17 +33,56 @@ class CacheTesterMixin:
         self.assertEqual(cache.get_seq_length(), mask.shape[1])
         models.assert_matches(torch.cat(logits, dim=1)[mask > 0], lambda m: alone(m, input_ids, mask))
 
-    @parameterized.expand(itertools.product(("dynamic", "static"), MASKS))
+    @parameterized.expand(itertools.product(("dynamic", "static", "flash"), MASKS))
     def test_cache(self, kind, mask):
         models = self.models()
         self.check_steps(models, MASKS[mask], [4, 1, 2], self.cache(kind, models.ours.config))
 
-    @parameterized.expand([("dynamic",), ("static",)])
+    @parameterized.expand([("dynamic",), ("static",), ("flash",)])
     def test_cache_with_padding_kept_or_weights_wanted(self, kind):
         models = self.models()
         self.check_steps(models, MASKS["padded"], [5, 2], self.cache(kind, models.ours.config), output_attentions=True)
         patch(models.ours, backend=self.backend, keep_padding=True)
         self.check_steps(models, MASKS["padded"], [5, 2], self.cache(kind, models.ours.config))
+
+    def test_flash_cache_reads_back_in_the_stock_shape(self):
+        models, input_ids, mask = self.models(), random_ids(2, 7), tensor(MASKS["padded"])
+
+        @torch.no_grad()
+        def states(model, cache=None):
+            layer = model(input_ids, mask, **{CACHE: cache})[CACHE].layers[1]
+            return torch.stack((layer.keys, layer.values)).where(mask[:, None, :, None] > 0, 0)
+
+        models.assert_matches(states(models.ours, FlashCache(models.ours.config)), states)
+
+    def test_flash_cache_with_gradients_on(self):
+        models, input_ids, mask = self.models(), random_ids(2, 7), tensor(MASKS["padded"])
+        for model in models:
+            cache = FlashCache(model.config) if model is models.ours else DynamicCache()
+            with torch.no_grad():
+                model(input_ids[:, :5], mask[:, :5], **{CACHE: cache})
+            model(input_ids[:, 5:], mask, labels=input_ids[:, 5:], **{CACHE: cache}).loss.backward()
+        models.assert_gradients_match()
+
+    @torch.no_grad()
+    def test_flash_cache_knows_its_padding_and_obeys_a_narrower_mask(self):
+        models, input_ids = self.models(), random_ids(1, 6)
+        for later_mask, documents in ((None, [[0, 1, 1, 1, 1, 1]]), ([[0, 1, 1, 1, 0, 1]], [[0, 1, 1, 1, 0, 1]])):
+            cache = FlashCache(models.ours.config)
+            models.ours(input_ids[:, :5], tensor([[0, 1, 1, 1, 1]]), **{CACHE: cache})
+            logits = models.ours(input_ids[:, 5:], later_mask and tensor(later_mask), **{CACHE: cache}).logits[0]
+            models.assert_matches(logits, lambda m, documents=documents: alone(m, input_ids, documents)[-1:])
+        with self.assertRaisesRegex(ValueError, "does not hold"):
+            models.ours(input_ids[:, 5:], tensor([[1] * 7]), **{CACHE: cache})
+
+    @torch.no_grad()
+    def test_packed_prefill_of_a_flash_cache(self):
+        models, input_ids, documents = self.models(), random_ids(1, 5), [[1, 1, 2, 2, 2]]
+        cache = FlashCache(models.ours.config)
+        logits = models.ours(input_ids, tensor(documents), **{CACHE: cache}).logits[0]
+        models.assert_matches(logits, lambda m: alone(m, input_ids, documents))
+        with self.assertRaisesRegex(ValueError, "packed row"):
+            models.ours(input_ids[:, :1], **{CACHE: cache})
 
     def test_unwritten_static_slots_are_never_read(self):
         models = self.models()

@@ -144,7 +144,8 @@ class UnavailableTest(unittest.TestCase):
 
     def test_the_package_runs_without_triton(self):
         script = (
-            "import sys; sys.modules['triton'] = None; import torch, transformers_fa2 as fa2; q = torch.ones(1, 4, 1, 16)\n"
+            "import sys; sys.modules['triton'] = None; import torch, transformers_fa2 as fa2\n"
+            "q = torch.ones(1, 4, 1, 16)\n"
             "print(fa2.flash_attn_func(q, q, q, window_size=(1, 0)).mean().item())\n"
             "fa2.flash_attn_func(q, q, q, backend='triton')"
         )

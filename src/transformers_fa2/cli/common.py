@@ -1,13 +1,16 @@
 """What the commands share: errors, the device, and loading a model."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from enum import StrEnum
 from typing import Any, NoReturn
 
 import torch
 import typer
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
 
 from ..models import ATTENTION_CLASSES
 from ..models.settings import FLASH_ATTENTION_2
@@ -39,7 +42,7 @@ def reported(context: str) -> Iterator[None]:
     """Turn the errors that a user's input can cause into one line and a nonzero exit."""
     try:
         yield
-    except (OSError, ValueError, BackendUnavailableError, torch.OutOfMemoryError) as error:
+    except (OSError, ValueError, SafetensorError, BackendUnavailableError, torch.OutOfMemoryError) as error:
         fail(f"{context}: {error}")
 
 
@@ -51,6 +54,8 @@ def find_device(name: str | None = None) -> torch.device:
 
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
     with reported(f"cannot load {name}"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type not in ATTENTION_CLASSES:

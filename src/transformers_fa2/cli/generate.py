@@ -1,27 +1,176 @@
 """`transformers-fa2 generate`."""
 
-from typing import Annotated
+import json
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
 
+import torch
 import typer
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
+from transformers.generation import BaseStreamer
 
-from .common import DataType, find_device, load_model, reported
+from ..generation import graphs_of
+from ..integration.backbone import has_moving_frequencies
+from .common import DataType, fail, find_device, load_model, reported
+from .meters import CompileClock, memory_bytes
+from .prompts import Format, Prompt, parse_prompts
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def write(text: str) -> None:
+    """A terminal is shown control characters as escapes, since it would obey them."""
+    if sys.stdout.isatty():
+        text = CONTROL_CHARACTERS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    print(text, end="", flush=True)
+
+
+def _completion(tokenizer: Any, prompt: list[int], new_tokens: list[int]) -> str:
+    """Decoded with the prompt before it, since SentencePiece drops the space at the start of a text."""
+    before, whole = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (prompt[-8:], prompt[-8:] + new_tokens))
+    return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(new_tokens, skip_special_tokens=True)
+
+
+class Progress(BaseStreamer):
+    """Notes when the first token arrives, and with `show` prints a single row's text as it comes."""
+
+    def __init__(self, tokenizer: Any, show: bool) -> None:
+        self.tokenizer, self.show = tokenizer, show
+        self.first_token_time = 0.0
+        self._shown: list[int] | None = None
+        self._waiting: list[int] = []
+
+    def put(self, value: Tensor) -> None:
+        if self._shown is None:  # the prompt comes first
+            self._shown = value[0].tolist()
+            return
+        self.first_token_time = self.first_token_time or time.perf_counter()
+        if self.show:
+            self._waiting += value.tolist()
+            self._flush(force=False)
+
+    def end(self) -> None:
+        self._flush(force=True)
+
+    def _flush(self, force: bool) -> None:
+        if self._shown is not None and self._waiting:
+            text = _completion(self.tokenizer, self._shown, self._waiting)
+            if force or not text.endswith("\ufffd"):  # else a character's last bytes are still to come
+                write(text)
+                self._shown += self._waiting
+                self._waiting = []
+
+
+def _read_prompts(arguments: list[str] | None, file: Path | None, form: Format) -> list[Prompt]:
+    if arguments and file is not None:
+        fail("give prompts as arguments or with --file, not both.")
+    if arguments:
+        return list(arguments)
+    if file is None and sys.stdin.isatty():
+        fail("give prompts as arguments, with --file, or on standard input.")
+    with reported("cannot read the prompts"):
+        if file is None or str(file) == "-":
+            return parse_prompts(sys.stdin.buffer.read(), "standard input", form)
+        return parse_prompts(file.read_bytes(), str(file), form)
+
+
+def _tokenize(tokenizer: Any, config: Any, prompts: list[Prompt], chat: bool) -> list[list[int]]:
+    rows = []
+    for number, prompt in enumerate(prompts, start=1):
+        if isinstance(prompt, str) and not chat:
+            row = tokenizer(prompt, verbose=False).input_ids
+        elif tokenizer.chat_template is None:
+            fail("this model's tokenizer has no chat template.")
+        else:
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            row = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True).input_ids
+        if not row:
+            fail(f"prompt {number} is empty.")
+        if len(row) > config.max_position_embeddings and not has_moving_frequencies(config):
+            fail(f"prompt {number} has {len(row)} tokens, and the model's limit is {config.max_position_embeddings}.")
+        rows.append(row)
+    return rows
+
+
+def _continue(model: Any, rows: list[list[int]], **settings: Any) -> list[list[int]]:
+    """Each row's new tokens, up to its end-of-text token. The padding is done here: a tokenizer may have no pad."""
+    padded = pad_sequence([torch.tensor(row) for row in rows], True, -1, "left").to(model.device)
+    sequences = model.generate(padded.clamp(min=0), attention_mask=(padded >= 0).long(), pad_token_id=0, **settings)
+    ends = model.generation_config.eos_token_id
+    ends = set(ends if isinstance(ends, list) else [ends])
+    return [
+        row[: next((index + 1 for index, token in enumerate(row) if token in ends), None)]
+        for row in sequences[:, padded.shape[1] :].tolist()
+    ]
 
 
 def generate(
     model_name: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hub, or a folder.")],
-    prompts: Annotated[list[str], typer.Argument(help="The texts to continue.")],
+    prompts: Annotated[list[str] | None, typer.Argument(help="By default from standard input.")] = None,
+    file: Annotated[Path | None, typer.Option(help="Read the prompts from here.")] = None,
+    input_format: Annotated[
+        Format, typer.Option(help="auto is JSON Lines for a .jsonl file, else a prompt a line.")
+    ] = Format.auto,
+    chat: Annotated[bool, typer.Option("--chat", help="Put each prompt into the chat template.")] = False,
+    jsonl: Annotated[bool, typer.Option("--jsonl", help="Write JSON Lines.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    top_p: Annotated[float, typer.Option(min=0, max=1)] = 1.0,
+    seed: int = 0,
+    batch_size: Annotated[int, typer.Option(min=1, help="How many prompts run at once.")] = 64,
     dtype: DataType = DataType.auto,
     device: Annotated[str | None, typer.Option(help="By default the GPU, if there is one.")] = None,
 ) -> None:
-    """Continue prompts greedily, as one batch."""
+    """Continue prompts. The text goes to standard output, and a report of speed and memory to standard error."""
+    texts = _read_prompts(prompts, file, input_format)
     target = find_device(device)
     model = load_model(model_name, target, dtype.on(target))
-    with reported("cannot generate"):
-        tokenizer = AutoTokenizer.from_pretrained(model_name, padding_side="left")
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
-        batch = tokenizer(prompts, padding=True, return_tensors="pt").to(target)
-        tokens = model.generate(**batch, max_new_tokens=max_new_tokens, do_sample=False)
-    for prompt, row in zip(prompts, tokens[:, batch.input_ids.shape[1] :], strict=True):
-        typer.echo(prompt + tokenizer.decode(row, skip_special_tokens=True) + "\n")
+    with reported(f"cannot load the tokenizer of {model_name}"):
+        tokenizer = AutoTokenizer.from_pretrained(model_name)
+    sampling = (
+        {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
+        if temperature
+        else {"do_sample": False}
+    )
+    torch.manual_seed(seed)
+
+    progress, clock, new_tokens = Progress(tokenizer, show=len(texts) == 1 and not jsonl), CompileClock(), 0
+    start = time.perf_counter()
+    with reported("cannot generate"), clock.running(target):
+        rows = _tokenize(tokenizer, model.config, texts, chat)
+        if progress.show and not chat and isinstance(texts[0], str):
+            write(texts[0])
+        for first in range(0, len(rows), batch_size):
+            batch = slice(first, first + batch_size)
+            results = _continue(model, rows[batch], max_new_tokens=max_new_tokens, streamer=progress, **sampling)
+            for prompt, row, result in zip(texts[batch], rows[batch], results, strict=True):
+                new_tokens += len(result)
+                completion = _completion(tokenizer, row, result)
+                if jsonl:
+                    record = {
+                        "prompt": prompt,
+                        "completion": completion,
+                        "prompt_tokens": len(row),
+                        "new_tokens": len(result),
+                    }
+                    print(json.dumps(record), flush=True)
+                elif progress.show:
+                    write("\n")
+                else:
+                    write(f"{prompt if isinstance(prompt, str) and not chat else ''}{completion}\n\n")
+    seconds = time.perf_counter() - start
+
+    graphs = graphs_of(model.base_model)
+    memory = ", ".join(f"{size / 1e9:.2f} GB {name}" for name, size in memory_bytes(target).items())
+    report = (
+        f"throughput: {new_tokens / seconds:.1f} tokens/s ({new_tokens} in {seconds:.2f} s, with tokenization)",
+        f"first token: {(progress.first_token_time - start) * 1e3:.0f} ms",
+        f"memory on {target}: {memory}",
+        f"graphs: {len(graphs)}; compiling: {clock.seconds:.2f} s; capturing: {graphs.capture_seconds:.2f} s",
+    )
+    typer.echo("\n".join(report), err=True)

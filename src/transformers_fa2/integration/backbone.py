@@ -6,20 +6,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.utils import ModelOutput
 
-from ..compat import CACHE
-from ..models import FlashAttention2
+from ..cache import FlashCache
+from ..compat import CACHE, continuous_cache
+from ..models import Backbone, FlashAttention2
 from ..models.history import last_real_column
 from ..models.plain import why_not_plain
-from ..models.plan import PLAN, Plan, make_plan, wants_weights
+from ..models.plan import PLAN, Plan, empty_mask, make_plan, wants_weights
 from ..models.settings import settings_of
 from ..ops.transfer import upload
 from ..padding import Batch
-from .swapping import Backbone, is_swapped, sync_attention
+from .cached import forward_over_pages
+from .swapping import is_swapped, sync_attention
 from .wrapping import Method, wrap_flash
 
-# Keywords from the heads: a `Planned`, and a request to fill the padding for pooling.
+# Keywords from the heads: a `Planned`, a request to fill the padding for pooling, and how many last columns are needed.
+KEEP = "fa2_keep"
 PLANNED = "fa2_planned"
 POOLING = "fa2_pooling"
 
@@ -65,21 +69,45 @@ def why_rows(backbone: Backbone, attention: type[FlashAttention2]) -> str | None
     return why_not_plain(modules, attention)
 
 
+def has_moving_frequencies(config: PreTrainedConfig) -> bool:
+    """Whether RoPE takes its frequencies from the batch's highest position."""
+    kind = config.rope_parameters["rope_type"]
+    return "dynamic" in kind or kind == "longrope"
+
+
 def _forward(attention: type[FlashAttention2], backbone: Backbone, stock: Method, kwargs: dict[str, Any]) -> Any:
-    config = backbone.config
     if not is_swapped(backbone):  # the shared config was switched through another model, or a layer was replaced
         sync_attention(backbone, attention)
-    return_dict = kwargs.pop("return_dict", None)
-    pooling, planned = kwargs.pop(POOLING, False), kwargs.pop(PLANNED, None)
-    embeds = model_inputs(kwargs)
-    if kwargs.pop("input_ids", None) is not None:
-        embeds = backbone.embed_tokens(embeds)
-    if planned is not None and planned.fits(embeds, kwargs):
-        plan = planned.plan
-    else:
-        plan = make_plan(config, attention.window_of(config), embeds, kwargs)
+    pooling, planned, keep = kwargs.pop(POOLING, False), kwargs.pop(PLANNED, None), kwargs.pop(KEEP, 0)
+    inputs = model_inputs(kwargs)
+    if continuous_cache(kwargs) is not None:
+        return stock(**kwargs | {"attention_mask": empty_mask(inputs)})
+    config, cache, return_dict = backbone.config, kwargs.get(CACHE), kwargs.pop("return_dict", None)
 
-    batch, need_weights = plan.batch, wants_weights(config, kwargs)
+    def make() -> Plan:
+        if planned is not None and planned.fits(inputs, kwargs):
+            return planned.plan
+        return make_plan(config, attention.window_of(config), inputs, kwargs)
+
+    if not isinstance(cache, FlashCache):
+        outputs = _run_stock(attention, backbone, stock, kwargs, make(), pooling)
+    else:
+        run_stock = functools.partial(_run_stock, attention, backbone, stock, kwargs, pooling=pooling)
+        outputs = forward_over_pages(backbone, attention, inputs, kwargs, make, run_stock, None if pooling else keep)
+    return outputs if (config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
+
+
+def _run_stock(
+    attention: type[FlashAttention2],
+    backbone: Backbone,
+    stock: Method,
+    kwargs: dict[str, Any],
+    plan: Plan,
+    pooling: bool,
+) -> ModelOutput:
+    input_ids = kwargs.pop("input_ids", None)
+    embeds = kwargs["inputs_embeds"] if input_ids is None else backbone.embed_tokens(input_ids)
+    batch, need_weights = plan.batch, wants_weights(backbone.config, kwargs)
     if batch.indices is not None:
         if need_weights or _needs_rows(backbone, attention, batch):
             embeds = batch.pad(batch.unpad(embeds))  # what a caller left at padding may not be finite
@@ -95,19 +123,21 @@ def _forward(attention: type[FlashAttention2], backbone: Backbone, stock: Method
     plan.leave_history(outputs.get(CACHE) if kwargs.get(CACHE) is None else kwargs[CACHE])
     if batch.indices is not None:
         _restore_padding(outputs, plan, pooling)
-    return outputs if (config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
+    return outputs
 
 
 @torch.compiler.disable
 def _needs_rows(backbone: Backbone, attention: type[FlashAttention2], batch: Batch) -> bool:
+    config = backbone.config
     real, positions = batch.real_columns()[:, batch.past :], batch.column_positions()
     if not real.any():  # every layer must still run, or the other ranks of a sharded model would wait for ever
         return True
-    # These kinds of RoPE take their frequencies from the batch's highest position, even where it is padding.
-    rope = backbone.config.rope_parameters
-    if "dynamic" in rope["rope_type"] or rope["rope_type"] == "longrope":
-        original = min(rope.get("original_max_position_embeddings", torch.inf), backbone.config.max_position_embeddings)
-        if positions.max() >= original - 1 and positions.max() > positions[real].max():
+    if has_moving_frequencies(config):  # the highest position counts even where it is padding
+        original = config.rope_parameters.get("original_max_position_embeddings", config.max_position_embeddings)
+        if (
+            positions.max() >= min(original, config.max_position_embeddings) - 1
+            and positions.max() > positions[real].max()
+        ):
             return True
     return why_rows(backbone, attention) is not None
 

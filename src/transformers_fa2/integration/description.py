@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from ..models import FlashAttention2
+from ..generation import choose_route, graphs_of
+from ..models import Backbone, FlashAttention2
 from ..models.settings import is_flash, settings_of
 from ..ops.attention import Traits, explain
 from ..ops.backends import BackendUnavailableError
 from .backbone import why_rows
 from .patching import supported_backbones
-from .swapping import Backbone, sync_attention
+from .swapping import sync_attention
 
 
 def describe(model: nn.Module) -> str:
@@ -38,7 +39,7 @@ def _lines(backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str
     reason = why_rows(backbone, attention)
     yield f"  layers: keep their padding, because {reason}" if reason else "  layers: run on real tokens only"
     group = getattr(module, "num_key_value_groups", 1)
-    for phase in ("prefill", "backward", "decode"):
+    for phase in ("prefill", "backward"):
         training = phase == "backward"
         for layout, packed in (("unpadded", False), ("padded or packed", True)):
             traits = Traits(device, dtype, module.head_dim, group, packed, training and module.dropout_p > 0, training)
@@ -47,3 +48,20 @@ def _lines(backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str
             except BackendUnavailableError as error:
                 runs, reason = f"raises: {error}", None
             yield f"  {phase}, {layout}: {runs}" + (f"; not triton: {reason}" if reason else "")
+    yield from _generation_lines(backbone, attention)
+
+
+def _generation_lines(backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str]:
+    try:
+        route = choose_route(backbone, attention)
+    except BackendUnavailableError as error:
+        yield f"  decode: raises: {error}"
+        return
+    stages = {
+        "prefill in chunks": route.why_not_chunked,
+        "decode on fused Triton layers": route.why_not_fused,
+        "decode as a CUDA graph": route.why_no_graphs,
+    }
+    for stage, reason in stages.items():
+        yield f"  generate, {stage}: " + (f"off, because {reason}" if reason else "on")
+    yield f"  graphs held: {len(graphs_of(backbone))}"

@@ -1,28 +1,180 @@
-"""`generate` on the stock caches."""
+"""`generate`: install the `FlashCache`, line the prompts up, and let the host run a step ahead of the GPU."""
 
+import contextlib
+import copy
+import functools
+import logging
+import threading
+from collections.abc import Iterator
 from typing import Any
 
-from transformers import PreTrainedModel
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, PrefixConstrainedLogitsProcessor, PreTrainedModel
+from transformers.generation import utils as generation_utils
 from transformers.masking_utils import create_masks_for_generate
 
+from ..cache import FlashCache
+from ..compat import CACHE
+from ..generation.alignment import Alignment
 from ..models import FlashAttention2
+from ..models.history import last_real_column
 from ..models.settings import is_flash
+from .backbone import has_moving_frequencies
+from .cached import new_session
+from .swapping import is_swapped, sync_attention
 from .wrapping import Method, wrap_flash
 
 
 def install(attention: type[FlashAttention2]) -> None:
     language_model = attention.stock_name("{}ForCausalLM")
-    wrap_flash(language_model, "_prepare_cache_for_generation", _refuse_right_padding)
+    wrap_flash(language_model, "generate", _generate)
+    # By the time of these loops, stock has resolved the mask and the positions, and repeated the rows for beams.
+    for loop in ("_sample", "_beam_search", "_assisted_decoding"):
+        wrap_flash(language_model, loop, functools.partial(_decoding_loop, attention, loop))
     wrap_flash(language_model, "_valid_auto_compile_criteria", _never_compile)
     language_model.create_masks_for_generate = staticmethod(_create_masks_for_generate)
 
 
-def _refuse_right_padding(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:
-    """By this step stock has resolved the mask, also one that it infers from the pad id."""
-    mask = kwargs["model_kwargs"].get("attention_mask")
-    if mask is not None and mask.ndim == 2 and ((mask[:, -1] == 0) & mask.any(1)).any():
-        raise ValueError("generate would continue a padded position: pad the prompts on the left, not on the right.")
-    return stock(**kwargs)
+def install_shared() -> None:
+    """Stock can read the stop flag one step late, and undo that step, so that the GPU never waits for the host."""
+    stock = generation_utils.DeferredStopCheck.is_supported
+
+    @functools.wraps(stock)
+    def is_supported(device: torch.device, cache: Cache | None, *args: Any, **kwargs: Any) -> bool:
+        if isinstance(cache, FlashCache) and cache.session is not None:
+            return cache.session.defers_stop and device.type == "cuda"
+        return stock(device, cache, *args, **kwargs)
+
+    generation_utils.DeferredStopCheck.is_supported = staticmethod(is_supported)
+
+
+def _generate(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:
+    """Hide stock's warning that right padding gives wrong results. It stays true for a user's own loop."""
+    if kwargs.get("custom_generate") is not None:
+        return stock(**kwargs)
+    thread = threading.get_ident()
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return record.thread != thread or "right-padding was detected" not in str(record.msg)
+
+    generation_utils.logger.addFilter(is_relevant)
+    try:
+        return stock(**kwargs)
+    finally:
+        generation_utils.logger.removeFilter(is_relevant)
+
+
+def _decoding_loop(
+    attention: type[FlashAttention2], loop: str, model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]
+) -> Any:
+    config = kwargs["generation_config"] = copy.copy(kwargs["generation_config"])
+    input_ids, cache = kwargs["input_ids"], kwargs.get(CACHE)
+    is_users = getattr(cache, "_is_user_defined", False)
+    if type(cache) is DynamicCache and not is_users and config.cache_implementation is None:
+        cache = kwargs[CACHE] = FlashCache(model.config)
+        if config.is_assistant:
+            cache.activate_past_recording()
+    elif (
+        isinstance(cache, FlashCache)
+        and 0 < cache.batch_size < len(input_ids)
+        and not len(input_ids) % cache.batch_size
+    ):
+        cache.batch_repeat_interleave(len(input_ids) // cache.batch_size)
+
+    prompt_width = (input_ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
+    mask = kwargs.get("attention_mask")
+    # Newer releases drop a mask of all ones, and note its width.
+    width = getattr(config, "_mask_length", prompt_width) if mask is None else mask.shape[-1]
+    past = _crop_to_prompt(cache, mask, width, width - prompt_width, from_scratch=loop == "_assisted_decoding")
+    if alignment := Alignment.needed_for(mask, past):
+        kwargs |= alignment.move_inputs(kwargs, prompt_width)
+        alignment = alignment.behind(_virtual_tokens(model))
+    chunk_columns = config.prefill_chunk_size
+    if past or alignment or kwargs.get("inputs_embeds") is not None or has_moving_frequencies(model.config):
+        config.prefill_chunk_size = None  # stock's chunks are wrong for each of these, in some release
+
+    callers_cache = cache if is_users else None
+    try:
+        with _session(attention, model, kwargs, chunk_columns, width):
+            output = stock(**kwargs)
+        callers_cache = callers_cache if isinstance(output, Tensor) else output.get(CACHE)
+    finally:
+        if alignment and callers_cache is not None:
+            alignment.restore_cache(callers_cache)
+    if alignment:
+        sequences = output if isinstance(output, Tensor) else output.sequences
+        prompts = input_ids[:: config.num_beams]
+        sequences[:, : input_ids.shape[1]] = prompts.repeat_interleave(len(sequences) // len(prompts), dim=0)
+        if not isinstance(output, Tensor):
+            alignment.restore_outputs(output)
+    return output
+
+
+def _virtual_tokens(model: PreTrainedModel) -> int:
+    """PEFT's prompt learning adds them, in a `prepare_inputs_for_generation` of its own."""
+    owner = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    return getattr(getattr(owner, "active_peft_config", None), "num_virtual_tokens", 0)
+
+
+def _crop_to_prompt(cache: Cache | None, mask: Tensor | None, width: int, first_input: int, from_scratch: bool) -> int:
+    """Leave each row's last token out of the cache, since its logits are needed. Returns the columns that stay."""
+    past = 0 if cache is None else int(cache.get_seq_length())
+    if cache is None or not past:
+        return 0
+    if past > width:
+        raise ValueError(
+            f"The cache holds {past} columns, but the prompt has only {width}. Pass the whole text so far, or an "
+            "attention_mask over it."
+        )
+    keep = min(past, width - 1)
+    if from_scratch:  # stock's assisted loop feeds the whole prompt
+        keep = 0
+    elif mask is not None:
+        last = last_real_column(mask != 0)[:, 0].where(mask.any(1), keep)
+        keep = min(keep, int(last.min()))
+    if keep < past:
+        if keep < first_input or not cache.is_croppable:
+            raise ValueError(f"A row's last token is among the {past} cached columns, and cannot be fed again.")
+        cache.crop(keep - past)
+    return keep
+
+
+@contextlib.contextmanager
+def _session(
+    attention: type[FlashAttention2],
+    model: PreTrainedModel,
+    kwargs: dict[str, Any],
+    chunk_columns: int | None,
+    width: int,
+) -> Iterator[None]:
+    cache, config, backbone = kwargs.get(CACHE), kwargs["generation_config"], model.base_model
+    if not isinstance(cache, FlashCache) or not isinstance(backbone, attention.stock_name("{}Model")):
+        yield
+        return
+    if not is_swapped(backbone):
+        sync_attention(backbone, attention)
+    session, store = new_session(backbone, attention, cache), cache.store
+    rows, prompt_ids = kwargs["input_ids"].shape
+    if chunk_columns and not session.route.why_not_chunked:
+        session.chunk_tokens, config.prefill_chunk_size = chunk_columns * rows, None
+    final_columns = width + config.max_length - prompt_ids - 1
+    # The late check runs one step too many. A user's own callbacks would see it, and a full cache would raise.
+    callbacks = [*kwargs["logits_processor"], *kwargs["stopping_criteria"]]
+    session.defers_stop = (
+        session.route.why_no_graphs is None
+        and not (config.is_assistant or kwargs.get("synced_gpus"))
+        and (store.max_length is None or final_columns <= store.max_length)
+        and all(type(callback).__module__.startswith("transformers.") for callback in callbacks)
+        and not any(isinstance(callback, PrefixConstrainedLogitsProcessor) for callback in callbacks)
+    )
+    cache.session, store.final_columns = session, None if config.is_assistant else final_columns
+    try:
+        yield
+    finally:
+        cache.session = store.final_columns = None
+        if not config.is_assistant:
+            store.recorded = None
 
 
 def _never_compile(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from ..compat import kept_columns
 from ..models import FlashAttention2
 from ..models.plan import make_plan
 from ..ops.transfer import upload
-from .backbone import PLANNED, POOLING, Planned, model_inputs
+from .backbone import KEEP, PLANNED, POOLING, Planned, model_inputs
 from .wrapping import Method, wrap_flash
 
 
@@ -33,6 +33,8 @@ def _language_model(
         kwargs[PLANNED] = Planned(plan, kwargs.get("attention_mask"), kwargs.get("position_ids"))
         if plan.batch.documents is not None:
             _drop_loss_terms(plan.batch.documents, kwargs)
+    elif isinstance(keep := kwargs.get("logits_to_keep"), int) and keep > 0:
+        kwargs[KEEP] = keep
     return stock(**kwargs)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import AttentionInterface, PreTrainedModel
 
 from ..models import FlashAttention2
-from ..models.settings import FLASH_ATTENTION_2
+from ..models.settings import FLASH_ATTENTION_2, FLASH_NAMES
 from .swapping import backbones, sync_attention
 from .wrapping import Method, wrap
 
@@ -34,7 +34,8 @@ def install_shared() -> None:
 
 
 def _accept(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) -> str:
-    return FLASH_ATTENTION_2 if FLASH_ATTENTION_2 in (*args, *kwargs.values()) else stock(*args, **kwargs)
+    """The two checks give their first parameter different names."""
+    return next((name for name in FLASH_NAMES if name in (*args, *kwargs.values())), None) or stock(*args, **kwargs)
 
 
 def _set_attn_implementation(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) -> None:

@@ -4,10 +4,11 @@ from typing import TypeVar
 
 from torch import nn
 
-from ..models import ATTENTION_CLASSES, FlashAttention2
+from ..generation.graphs import GRAPHS_ATTRIBUTE
+from ..models import ATTENTION_CLASSES, Backbone, FlashAttention2
 from ..models.settings import FLASH_ATTENTION_2, SETTINGS_ATTRIBUTE, Settings, is_flash
 from ..ops.backends import Backend
-from .swapping import Backbone, backbones, sync_attention
+from .swapping import backbones, sync_attention
 
 Model = TypeVar("Model", bound=nn.Module)
 PREVIOUS_ATTRIBUTE = "_fa2_previous_implementation"
@@ -21,7 +22,9 @@ def supported_backbones(model: nn.Module) -> list[tuple[Backbone, type[FlashAtte
     )
 
 
-def patch(model: Model, *, backend: Backend = "auto", keep_padding: bool | None = None) -> Model:
+def patch(
+    model: Model, *, backend: Backend = "auto", keep_padding: bool | None = None, cuda_graphs: bool = True
+) -> Model:
     """Switch `model` to flash attention in place, or replace its settings, and return it.
 
     Args:
@@ -30,8 +33,9 @@ def patch(model: Model, *, backend: Backend = "auto", keep_padding: bool | None 
             model is called.
         keep_padding: Whether the decoder layers see `(batch, length)` and not just the real tokens. By default they
             do only where a hook or an unknown module may need that.
+        cuda_graphs: Whether a decode step may be captured and replayed.
     """
-    settings = Settings(backend, keep_padding)
+    settings = Settings(backend, keep_padding, cuda_graphs)
     for backbone, attention in supported_backbones(model):
         if not is_flash(backbone.config):
             previous = backbone.config._attn_implementation
@@ -45,7 +49,8 @@ def patch(model: Model, *, backend: Backend = "auto", keep_padding: bool | None 
 def unpatch(model: Model) -> Model:
     """Switch `model` back in place to the attention it had before `patch`, or else to `sdpa`, and return it."""
     for backbone, attention in supported_backbones(model):
-        backbone.__dict__.pop(SETTINGS_ATTRIBUTE, None)
+        for attribute in (SETTINGS_ATTRIBUTE, GRAPHS_ATTRIBUTE):
+            backbone.__dict__.pop(attribute, None)
         previous = backbone.__dict__.pop(PREVIOUS_ATTRIBUTE, "sdpa")
         if is_flash(backbone.config):
             backbone.set_attn_implementation(previous)

@@ -1,14 +1,9 @@
 """Keep the class of each attention module in step with the config."""
 
-from typing import Any
-
 from torch import nn
 
-from ..models import ATTENTION_CLASSES, FlashAttention2
+from ..models import ATTENTION_CLASSES, Backbone, FlashAttention2
 from ..models.settings import SETTINGS_ATTRIBUTE, is_flash
-
-# A stock `XModel` of a supported architecture. They share no base class that has `layers`.
-Backbone = Any
 
 
 def backbones(model: nn.Module) -> list[tuple[Backbone, type[FlashAttention2]]]:

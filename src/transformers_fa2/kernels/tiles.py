@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+import triton
 
 
 class Tile(NamedTuple):
@@ -47,3 +48,27 @@ def is_hopper(device: torch.device) -> bool:
 def attention_tiles(device: torch.device, width: int, dropout: bool) -> AttentionTiles:
     """Dropout's random bits take as many registers again as the scores, so it gets the small tiles everywhere."""
     return (HOPPER_TILES if is_hopper(device) and not dropout else SMALL_TILES)[max(width, 64)]
+
+
+DECODE = [64, 4, 3]
+
+
+def decode_tile(device: torch.device, width: int, pairs: int, page_size: int) -> Tile:
+    """For `pairs` of a query and a head that share their keys. The matrix units take 16 rows at least."""
+    rows = 16 if pairs <= 16 else 32
+    return Tile(rows, *DECODE) if width <= 128 else Tile(rows, 32, 4, 3)
+
+
+def linear_tile(device: torch.device, tokens: int, inputs: int, outputs: int, gated: bool) -> Tile:
+    """`rows` counts outputs, and `columns` inputs."""
+    if triton.knobs.runtime.interpret:  # its time goes by the number of programs
+        return Tile(64, 64, 4, 1)
+    if tokens == 1:
+        columns = min(max(inputs & -inputs, 512), 2048)
+        return Tile(8192 // columns // (1 + gated), columns, min(columns // 256, 4), 1)
+    return Tile(64, 64 if gated else 128, 4, 4)
+
+
+def streams_weights(device: torch.device, tokens: int, outputs: int) -> bool:
+    """Whether `streamed_linear` beats cuBLAS and the small kernels around it."""
+    return tokens == 1 or (tokens <= 64 and (is_hopper(device) or triton.knobs.runtime.interpret))

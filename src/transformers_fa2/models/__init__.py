@@ -1,10 +1,15 @@
 """The supported architectures. A new one is a folder beside these and a row of `ATTENTION_CLASSES`."""
 
+from typing import Any
+
 from .attention import FlashAttention2
 from .llama import LlamaFlashAttention2
 from .mistral import MistralFlashAttention2
 from .persimmon import PersimmonFlashAttention2
 from .phi import PhiFlashAttention2
+
+# A stock `XModel` of a supported architecture. They share no base class that has `layers`.
+Backbone = Any
 
 # By `config.model_type`.
 ATTENTION_CLASSES: dict[str, type[FlashAttention2]] = {
@@ -16,6 +21,7 @@ ATTENTION_CLASSES: dict[str, type[FlashAttention2]] = {
 
 __all__ = [
     "ATTENTION_CLASSES",
+    "Backbone",
     "FlashAttention2",
     "LlamaFlashAttention2",
     "MistralFlashAttention2",

@@ -3,20 +3,31 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
-from ..compat import CACHE, as_keywords, positional_names, update_cache
+from ..compat import CACHE, as_keywords, continuous_cache, positional_names, update_cache, update_continuous_cache
+from ..ops.attention import Options, Problem, attend
 from ..ops.backends import HALF_TYPES
 from ..ops.rotary import apply_rotary
 from .masked import masked_attention
-from .plan import PLAN, Plan, is_explicit, make_plan, wants_weights
+from .plan import PLAN, Plan, is_explicit, make_plan, reach_of, wants_weights
 from .settings import is_flash, settings_of
 
 AttentionOutput = tuple[Tensor, Tensor | None]
+
+
+class LayerParts(NamedTuple):
+    """What the stock model calls the modules around attention, for the fused layers."""
+
+    mlp_norm: str | None = "post_attention_layernorm"  # None if the MLP runs beside attention, on the same input
+    mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # the activation takes the first, and a second multiplies it
+    activation: str = "act_fn"
+    mlp_output: str = "down_proj"
+    final_norm: str = "norm"
 
 
 class FlashAttention2(nn.Module):
@@ -24,6 +35,7 @@ class FlashAttention2(nn.Module):
 
     input_projections: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj")
     output_projection: ClassVar[str] = "o_proj"
+    layer_parts: ClassVar[LayerParts] = LayerParts()
     stock_class: ClassVar[type[nn.Module]]
 
     config: PreTrainedConfig
@@ -56,6 +68,11 @@ class FlashAttention2(nn.Module):
         """The outputs of the input projections as queries, keys and values, each `(..., heads, head_dim)`."""
         return tuple(states.unflatten(-1, (-1, self.head_dim)) for states in projected)
 
+    def normalize_heads(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        if not getattr(self, "qk_layernorm", False):
+            return query, key
+        return _normed(self.q_layernorm, query), _normed(self.k_layernorm, key)
+
     def flash_forward(
         self,
         hidden_states: Tensor,
@@ -63,26 +80,39 @@ class FlashAttention2(nn.Module):
         attention_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> AttentionOutput:
-        cache: Cache | None = kwargs.pop(CACHE, None)
-        plan, attention_mask = self._plan(hidden_states, attention_mask, cache, kwargs)
-        query_states, key_states, value_states = self.split_heads(
-            *(getattr(self, name)(hidden_states) for name in self.input_projections)
-        )
-        if getattr(self, "qk_layernorm", False):
-            query_states, key_states = _normed(self.q_layernorm, query_states), _normed(self.k_layernorm, key_states)
-        query_states, key_states = (apply_rotary(states, *position_embeddings) for states in (query_states, key_states))
-        query_states, key_states, value_states = self._in_one_type(query_states, key_states, value_states)
-
-        if cache is not None:
-            keys, values = (plan.to_rows(states).transpose(1, 2) for states in (key_states, value_states))
-            keys, values = update_cache(cache, keys, values, self.layer_idx, kwargs)
-            key_states, value_states = keys.transpose(1, 2), values.transpose(1, 2)
-        output, weights = self._attend(
-            plan, query_states, key_states, value_states, attention_mask, cache is not None, kwargs
-        )
+        query, key, value = self.split_heads(*(getattr(self, name)(hidden_states) for name in self.input_projections))
+        query, key = (apply_rotary(states, *position_embeddings) for states in self.normalize_heads(query, key))
+        states = self._in_one_type(query, key, value)
+        if continuous_cache(kwargs) is None:
+            output, weights = self._cache_and_attend(*states, attention_mask, kwargs)
+        else:
+            output, weights = self._attend_continuously(*states, kwargs), None
         if not torch.is_autocast_enabled(output.device.type):
             output = output.to(hidden_states.dtype)
         return getattr(self, self.output_projection)(output.flatten(-2)), weights
+
+    def _cache_and_attend(
+        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, kwargs: dict[str, Any]
+    ) -> AttentionOutput:
+        cache: Cache | None = kwargs.pop(CACHE, None)
+        plan, attention_mask = self._plan(query, attention_mask, cache, kwargs)
+        if plan.paged is not None and not is_explicit(attention_mask):
+            return plan.attend_paged(self.layer_idx, query, key, value, *self._settings()), None
+        if cache is not None:
+            key, value = (plan.to_rows(states).transpose(1, 2) for states in (key, value))
+            key, value = (states.transpose(1, 2) for states in update_cache(cache, key, value, self.layer_idx, kwargs))
+        return self._attend(plan, query, key, value, attention_mask, cache is not None, kwargs)
+
+    def _attend_continuously(self, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        """Continuous batching packs the tokens and brings the offsets itself."""
+        key, value, queries, keys = update_continuous_cache(kwargs["cache"], key, value, self.layer_idx, kwargs)
+        scale, dropout_p, backend = self._settings()
+        options = Options(scale, *reach_of(self.window_of(self.config), is_causal=True), dropout_p)
+        return attend(Problem(*self._in_one_type(query, key, value), queries, keys, options), backend)[0]
+
+    def _settings(self) -> tuple[float, float, str]:
+        """The softmax scale, the dropout and the back end."""
+        return self.scaling, self.dropout_p if self.training else 0.0, settings_of(self).backend
 
     def attention_interface(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
@@ -117,11 +147,11 @@ class FlashAttention2(nn.Module):
     ) -> AttentionOutput:
         """All `(batch, length, heads, head_dim)`. A cache may have changed the type of the keys and values."""
         query, key, value = self._in_one_type(query, key, value)
-        dropout_p = self.dropout_p if self.training else 0.0
+        scale, dropout_p, backend = self._settings()
         if attention_mask is not None and is_explicit(attention_mask):
             eager = self.stock_name("eager_attention_forward") if wants_weights(self.config, kwargs) else None
             return masked_attention(self, query, key, value, attention_mask, dropout_p, eager)
-        return plan.attend(query, key, value, from_cache, self.scaling, dropout_p, settings_of(self).backend), None
+        return plan.attend(query, key, value, from_cache, scale, dropout_p, backend), None
 
     def _in_one_type(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Undo the upcasts of fp32 norms, adapters and rotary tables."""

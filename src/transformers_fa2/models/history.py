@@ -51,7 +51,9 @@ def last_real_column(real: Tensor) -> Tensor:
 def check_continuation(history: History | None, batch: Batch, first_column: int) -> None:
     """Raise unless `batch` continues one document in each row of a cache that holds the columns from `first_column`."""
     if history is not None and history.packed_from is not None and history.packed_from < batch.past:
-        raise ValueError("A cache continues one document a row, but this cache holds a packed row.")
+        raise ValueError(
+            "A cache continues one document a row, but this cache holds a packed row, or padding that was moved."
+        )
     if history is not None and batch.real is None and first_column <= history.last_padding < batch.past:
         raise ValueError("This cache holds padding, so it needs an attention_mask over the cached and the new columns.")
 

@@ -1,7 +1,7 @@
 """The one test of whether modules are plain: known code that treats each token by itself, watched by no user."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -27,37 +27,46 @@ _PLAIN_CLASSES = frozenset(
     }
 )
 _PLAIN_CLASS_NAMES = frozenset({("peft.tuners.lora.layer", "Linear")})
-# Hooks from these packages place, shard or record tensors, whatever their shape.
-_LIBRARY_HOOK_HOMES = (
-    "accelerate.",
-    "torch.distributed.",
-    "transformers.distributed.",
-    "transformers.utils.output_capturing",
-)
+# Hooks from these record tensors, and do nothing unless a call asks for that.
+_RECORDING_HOMES = ("transformers.utils.output_capturing",)
+# Hooks from these place or shard tensors, whatever their shape.
+_LIBRARY_HOOK_HOMES = ("accelerate.", "torch.distributed.", "transformers.distributed.", *_RECORDING_HOMES)
 
 
-def why_not_plain(modules: Iterator[tuple[str, nn.Module]], attention: type[FlashAttention2]) -> str | None:
-    """The first thing among these named modules that may depend on the shape of the batch, or None."""
+def why_not_plain(
+    modules: Iterable[tuple[str, nn.Module]], attention: type[FlashAttention2], called: bool = True
+) -> str | None:
+    """The first thing among these named modules that may depend on the shape of the batch, or None.
+
+    Unless each module is still `called` once a pass, offloading and sharding stand in the way too.
+    """
+    homes = _LIBRARY_HOOK_HOMES if called else _RECORDING_HOMES
     global_hooks = (
         *torch_module._global_forward_pre_hooks.values(),
         *torch_module._global_forward_hooks.values(),
         *torch_module._global_backward_pre_hooks.values(),
         *torch_module._global_backward_hooks.values(),
     )
-    if not all(map(_is_from_library, global_hooks)):
+    if not all(_is_from(hook, homes) for hook in global_hooks):
         return "a global module hook is registered"
     for name, module in modules:
-        if not _is_plain_class(type(module), attention):
+        if not _is_plain_class(type(module), attention) or (
+            not called and type(module).__module__.startswith("torch.distributed.")
+        ):
             return f"{name} is of the unknown class {type(module).__name__}"
-        if "forward" in module.__dict__ and not _has_class_forward(module):
-            return f"{name} has a forward of its own"
+        if "forward" in module.__dict__ and not _has_class_forward(module, homes):
+            return (
+                f"{name} is offloaded or sharded"
+                if _has_class_forward(module, _LIBRARY_HOOK_HOMES)
+                else f"{name} has a forward of its own"
+            )
         for hooks in (
             module._forward_pre_hooks,
             module._forward_hooks,
             module._backward_pre_hooks,
             module._backward_hooks,
         ):
-            if hooks and not all(map(_is_from_library, hooks.values())):
+            if hooks and not all(_is_from(hook, homes) for hook in hooks.values()):
                 return f"{name} has a hook"
     return None
 
@@ -75,17 +84,17 @@ def _is_plain_class(cls: type, attention: type[FlashAttention2]) -> bool:
     )
 
 
-def _is_from_library(hook: Any) -> bool:
+def _is_from(hook: Any, homes: tuple[str, ...]) -> bool:
     while isinstance(hook, functools.partial):
         hook = hook.func
-    return (getattr(hook, "__module__", None) or "").startswith(_LIBRARY_HOOK_HOMES)
+    return (getattr(hook, "__module__", None) or "").startswith(homes)
 
 
-def _has_class_forward(module: nn.Module) -> bool:
+def _has_class_forward(module: nn.Module, homes: tuple[str, ...]) -> bool:
     """Whether the instance's `forward` is the class's, at most inside accelerate's or tensor parallelism's wrapper."""
     forward: Callable[..., Any] = module.forward
     if hook := module.__dict__.get("_hf_hook"):
-        if not all(map(_is_from_library, (forward, *getattr(hook, "hooks", [hook])))):
+        if not all(_is_from(part, homes) for part in (forward, *getattr(hook, "hooks", [hook]))):
             return False
         forward = module.__dict__.get("_old_forward", forward)
-    return getattr(forward, "__func__", None) is type(module).forward or _is_from_library(forward)
+    return getattr(forward, "__func__", None) is type(module).forward or _is_from(forward, homes)

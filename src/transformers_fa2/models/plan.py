@@ -7,24 +7,38 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 
+from ..cache import FlashCache
 from ..compat import CACHE
 from ..ops.attention import Options, Problem, attend
 from ..ops.transfer import upload
 from ..padding import Batch, describe_batch
 from .history import HISTORY_ATTRIBUTE, History, check_continuation
+from .paged import PagedAttention
 from .stock_cache import CachedKeys
 
 # The keyword that takes the plan through the stock decoder layers.
 PLAN = "fa2_plan"
 
 
+def empty_mask(like: Tensor) -> Tensor:
+    """Given any 4-D mask, the stock forward builds none."""
+    return like.new_empty((0, 0, 0, 0), dtype=torch.bool)
+
+
 def is_explicit(attention_mask: Tensor | None) -> bool:
-    """Whether this is a 4-D mask with content, and not the empty one from `Plan.layer_mask`."""
-    return attention_mask is not None and attention_mask.ndim == 4 and attention_mask.shape[-1] > 0
+    """Whether this is a 4-D mask with content, and not `empty_mask`."""
+    return isinstance(attention_mask, Tensor) and attention_mask.ndim == 4 and attention_mask.shape[-1] > 0
 
 
 def wants_weights(config: PreTrainedConfig, kwargs: dict[str, Any]) -> bool:
     return bool(kwargs.get("output_attentions", config.output_attentions))
+
+
+def reach_of(window: int | None, is_causal: bool) -> tuple[int, int]:
+    """`left` and `right` of `Options`. Stock's two-sided window is one token wider than its causal one."""
+    if is_causal:
+        return -1 if window is None else window - 1, 0
+    return (-1, -1) if window is None else (window, window)
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,18 @@ class Plan:
     left: int = -1  # as in `Options`
     right: int = 0
     flat: bool = False  # whether the layers see `(1, real tokens)` and not `(rows, columns)`
+    reads_pages: bool = False  # whether the batch sees exactly the tokens that its `FlashCache` holds
+    paged: PagedAttention | None = None  # that cache's step, once it is open
+
+    def attend_paged(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout_p: float, backend: str
+    ) -> Tensor:
+        """Append to the `FlashCache`, and attend to it."""
+        assert self.paged is not None
+        q, k, v = ((states if self.flat else self.batch.unpad(states)).squeeze(0) for states in (query, key, value))
+        options = Options(scale, self.left, self.right, dropout_p)
+        output = self.paged.write_and_attend(layer, q, k, v, options, backend).unsqueeze(0)
+        return output if self.flat else self.batch.pad(output)
 
     def to_rows(self, states: Tensor) -> Tensor:
         return self.batch.pad(states) if self.flat else states
@@ -44,8 +70,11 @@ class Plan:
         """States are `(batch, length, heads, head_dim)`, laid out as the layers see them or as the cache holds them."""
         batch = self.batch
         if from_cache and self.keys is not None:
-            key, value = self.keys.select(key), self.keys.select(value)
-            queries, keys = self.keys.query_offsets, self.keys.offsets
+            located = self.keys
+            if self.reads_pages:  # but this layer has called `update`, as a user's own forward does
+                located = CachedKeys.locate(batch, 0, located.width, self.left, query.device)
+            key, value = located.select(key), located.select(value)
+            queries, keys = located.query_offsets, located.offsets
         elif batch.past:
             raise ValueError(
                 f"The batch continues {batch.past} cached columns, but the layer got no cache. Gradient checkpointing "
@@ -66,12 +95,12 @@ class Plan:
         return output if self.flat else batch.pad(output)
 
     def layer_mask(self, given: Tensor | None, like: Tensor, need_weights: bool) -> Tensor:
-        """The 4-D mask to hand to the layers, so that the stock forward builds none. It is empty if none is needed."""
+        """The 4-D mask to hand to the layers. It is empty if none is needed."""
         if self.keys is None and given is not None:
             return given
         if need_weights and self.keys is not None:
             return self._explicit_mask(self.keys, like.device)
-        return like.new_empty((0, 0, 0, 0), dtype=torch.bool)
+        return empty_mask(like)
 
     def _explicit_mask(self, keys: CachedKeys, device: torch.device) -> Tensor:
         """`(rows, 1, columns, keys.width)`: True where `attend` would let a query see a key."""
@@ -108,16 +137,17 @@ def make_plan(
         return Plan(Batch(*shape), None)
 
     is_causal = kwargs.get("is_causal")
-    if getattr(config, "is_causal", True) if is_causal is None else is_causal:
-        left, right = -1 if window is None else window - 1, 0
-    else:
-        left = right = -1 if window is None else window  # stock's two-sided window is one token wider
+    left, right = reach_of(window, getattr(config, "is_causal", True) if is_causal is None else is_causal)
 
     past, width, first = 0, shape[1], 0
     if cache is not None:
-        past, (width, first) = cache.get_seq_length(layer), cache.get_mask_sizes(shape[1], layer)
+        past, (width, first) = cache.get_query_offset(layer), cache.get_mask_sizes(shape[1], layer)
     positions, offsets = kwargs.get("position_ids"), (kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k"))
     batch = describe_batch(shape, inputs.device, mask, positions, *offsets, past=past, slots=width)
+    reads_pages = False
+    if isinstance(cache, FlashCache):
+        batch, reads_pages = cache.reconcile(batch)
     if batch.past and layer == 0:
         check_continuation(getattr(cache, HISTORY_ATTRIBUTE, None), batch, first)
-    return Plan(batch, CachedKeys.locate(batch, first, width, left, inputs.device), left, right)
+    keys = CachedKeys(0, width, width) if reads_pages else CachedKeys.locate(batch, first, width, left, inputs.device)
+    return Plan(batch, keys, left, right, reads_pages=reads_pages)

@@ -8,6 +8,8 @@ from transformers import PreTrainedConfig
 from ..ops.backends import Backend, check_backend
 
 FLASH_ATTENTION_2 = "flash_attention_2"
+# Continuous batching adds the prefix, in older releases.
+FLASH_NAMES = (FLASH_ATTENTION_2, f"paged|{FLASH_ATTENTION_2}")
 SETTINGS_ATTRIBUTE = "_fa2_settings"
 
 
@@ -15,6 +17,7 @@ SETTINGS_ATTRIBUTE = "_fa2_settings"
 class Settings:
     backend: Backend = "auto"
     keep_padding: bool | None = None
+    cuda_graphs: bool = True
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -28,4 +31,4 @@ def settings_of(module: nn.Module) -> Settings:
 
 
 def is_flash(config: PreTrainedConfig) -> bool:
-    return config._attn_implementation == FLASH_ATTENTION_2
+    return config._attn_implementation in FLASH_NAMES

@@ -53,10 +53,10 @@ class CachedKeys:
 
     def select(self, states: Tensor) -> Tensor:
         """`(rows, width, heads, head_dim)` to the real keys: dense rows, or with offsets `(1, keys, ...)`."""
-        if states.shape[1] < self.written:
+        if states.shape[1] < self.written or (states.shape[1] > self.width and not self.first):
             raise ValueError(f"The cache returned {states.shape[1]} columns, but it announced {self.width}.")
         # A sliding layer that records its past, for assisted decoding, may return older columns as well.
-        states = states[:, max(states.shape[1] - self.width, 0) if self.first else 0 :][:, : self.written]
+        states = states[:, max(states.shape[1] - self.width, 0) :][:, : self.written]
         if self.places is not None:
             rows, columns = self.places.to(states.device)
             return states[rows, columns].unsqueeze(0)

@@ -92,3 +92,25 @@ def flash_attn_is_triton_build() -> bool:
 def report_fallback(reason: str) -> None:
     """Say, once for each reason, that `auto` passed over the package's kernels."""
     logger.warning("The triton back end cannot run: %s. The torch back end takes its place.", reason)
+
+
+@functools.cache
+def inference_obstacle(backend: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """Why decoding does not run on the package's kernels. `auto` takes them on every GPU that can run them."""
+    if backend not in ("auto", "triton"):
+        return f"the {backend} back end was asked for"
+    reason = gpu_obstacle(device, dtype, head_dim) if backend == "auto" else None
+    if reason := reason or triton_obstacle(device, dtype, head_dim) or _launch_obstacle(device):
+        if backend == "triton":
+            raise BackendUnavailableError(backend, reason)
+        if device.type == "cuda" and dtype in HALF_TYPES:
+            report_fallback(reason)
+    return reason
+
+
+def _launch_obstacle(device: torch.device) -> str | None:
+    """Triton needs a C compiler and Python's headers to start any kernel, so the smallest one will tell."""
+    from ..kernels.pointwise import activation
+
+    failure = failure_of(lambda: activation("relu", torch.zeros(1, 16, dtype=torch.float16, device=device)))
+    return failure and f"its kernel does not compile or start ({failure})"

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a CPU tensor without waiting for the device. The source may change as soon as this returns."""
-    if device.type != "cuda":
-        return tensor.to(device)
-    return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+def upload(tensor: Tensor, device: torch.device, out: Tensor | None = None) -> Tensor:
+    """Copy a CPU tensor to the device, or into `out` there, without waiting for the device."""
+    is_queued = device.type == "cuda"
+    if is_queued:
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor.to(device, non_blocking=is_queued) if out is None else out.copy_(tensor, non_blocking=is_queued)
 
 
 def download(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

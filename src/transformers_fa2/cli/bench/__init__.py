@@ -4,7 +4,9 @@ import typer
 
 from .attention import attention
 from .forward import forward
+from .generate import generate
 
 app = typer.Typer(help="Time the package beside its peers.", no_args_is_help=True)
 app.command()(attention)
 app.command()(forward)
+app.command()(generate)

@@ -1,21 +1,19 @@
 """`transformers-fa2 bench attention`: the kernels, beside FlashAttention-2, cuDNN and FlashAttention-3."""
 
 import functools
-import importlib.util
 import itertools
-import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 from ...ops.attention import flash_attn_func, flash_attn_varlen_func
 from ...ops.backends import capability
 from ..common import fail, find_device, reported
 from .measuring import kernel_seconds
+from .peers import find_fa3, sdpa, with_ratios
 from .report import JsonOption, Row, report
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -58,21 +56,14 @@ SHAPES = (
 )
 
 
-def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    with sdpa_kernel(backend):
-        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
-
-
 def _contenders(shape: Shape, device: torch.device) -> dict[str, Attention]:
-    has_fa3 = capability(device)[0] == 9 and importlib.util.find_spec("fa3_fwd_interface")
-    fa3 = importlib.import_module("fa3_fwd_interface") if has_fa3 else None
+    fa3 = find_fa3(device)
     contenders: dict[str, Callable[..., Any]]
     if shape.is_dense:
         contenders = {
             "ours": functools.partial(flash_attn_func, causal=True, backend="triton"),
-            "FA2": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),
-            "cuDNN": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+            "FA2": functools.partial(sdpa, SDPBackend.FLASH_ATTENTION),
+            "cuDNN": functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION),
         }
         return contenders | ({"FA3": functools.partial(fa3.flash_attn_func, causal=True)} if fa3 else {})
     offsets = torch.tensor([0, *itertools.accumulate(shape.lengths)], dtype=torch.int32, device=device)
@@ -105,14 +96,6 @@ def _measure(shape: Shape, device: torch.device) -> tuple[Row, Row]:
     return forward, both
 
 
-def _with_ratios(rows: tuple[Row, ...]) -> list[Row]:
-    for row in rows:
-        best = max(row[peer] for peer in ("FA2", "cuDNN", "FA3") if peer in row)
-        row |= {"ours / FA2": row["ours"] / row["FA2"], "ours / best": row["ours"] / best}
-    means = {ratio: statistics.geometric_mean(row[ratio] for row in rows) for ratio in ("ours / FA2", "ours / best")}
-    return [*rows, {"shape": "geometric mean", **means}]
-
-
 def attention(json_path: JsonOption = None) -> None:
     """Time causal attention in bf16 through the public functions. FA3 takes part if the fa3-fwd wheel is installed."""
     device = find_device()
@@ -120,5 +103,5 @@ def attention(json_path: JsonOption = None) -> None:
         fail("this benchmark needs an NVIDIA GPU of compute capability 8.0 or newer.")
     with reported("the benchmark failed"):
         forward, both = zip(*(_measure(shape, device) for shape in SHAPES), strict=True)
-    tables = {"Forward, TFLOP/s": _with_ratios(forward), "Forward plus backward, TFLOP/s": _with_ratios(both)}
+    tables = {"Forward, TFLOP/s": with_ratios(forward), "Forward plus backward, TFLOP/s": with_ratios(both)}
     report(tables, device, json_path)

@@ -32,6 +32,23 @@ def kernel_seconds(work: Work) -> float:
     return do_bench(work, warmup=10, rep=60, return_mode="median") / 1e3
 
 
+def graph_seconds(works: list[Work]) -> float:
+    """The mean time of `works` in one replayed CUDA graph, which leaves the host out."""
+    graph = torch.cuda.CUDAGraph()
+    for work in works:
+        work()
+    with torch.cuda.graph(graph):
+        for work in works:
+            work()
+    return kernel_seconds(graph.replay) / len(works)
+
+
+def read_bandwidth(device: torch.device) -> float:
+    """Bytes a second, over 2 GiB."""
+    data = torch.randn(2**29, device=device)
+    return data.nbytes / kernel_seconds(data.amax)
+
+
 def extra_bytes(work: Work) -> int:
     """The most GPU memory that `work` holds beyond what was held before."""
     torch.cuda.reset_peak_memory_stats()

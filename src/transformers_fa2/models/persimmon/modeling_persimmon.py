@@ -3,7 +3,7 @@
 from torch import Tensor
 from transformers.models.persimmon.modeling_persimmon import PersimmonAttention
 
-from ..attention import FlashAttention2
+from ..attention import FlashAttention2, LayerParts
 
 
 class PersimmonFlashAttention2(FlashAttention2, PersimmonAttention):
@@ -11,6 +11,9 @@ class PersimmonFlashAttention2(FlashAttention2, PersimmonAttention):
 
     input_projections = ("query_key_value",)
     output_projection = "dense"
+    layer_parts = LayerParts(
+        mlp_inputs=("dense_h_to_4h",), activation="act", mlp_output="dense_4h_to_h", final_norm="final_layernorm"
+    )
 
     def split_heads(self, *projected: Tensor) -> tuple[Tensor, ...]:
         """Each head's query, key and value lie side by side. The results are strided views."""

@@ -1,0 +1,7 @@
+"""The KV cache: fixed-size pages, written in place, with one length a row."""
+
+from .flash_cache import FlashCache
+from .pages import PAGE_SIZE
+from .store import Step, Store
+
+__all__ = ["PAGE_SIZE", "FlashCache", "Step", "Store"]

@@ -1,0 +1,180 @@
+"""The store behind transformers' cache interface."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache, CacheLayerMixin, PreTrainedConfig
+
+from ..ops.transfer import upload
+from ..padding import Batch
+from .store import Store
+
+STORAGE_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class FlashLayer(CacheLayerMixin):
+    """One layer of a `FlashCache` in the stock shape. Flash attention does not go through it: it reads the pages."""
+
+    is_compileable = False
+    is_croppable = True
+    is_sliding = False  # `update` returns every column
+    supports_early_init = False
+
+    def __init__(self, store: Store, index: int) -> None:
+        self.store, self.index = store, index
+
+    @property
+    def keys(self) -> Tensor | None:
+        """A copy, `(rows, kv_heads, columns, head_dim)`, with zeros at padding. Under a window, its columns only."""
+        return self._read(0)
+
+    @property
+    def values(self) -> Tensor | None:
+        return self._read(1)
+
+    def _read(self, part: int) -> Tensor | None:
+        rows, reach = self.store.rows, self.store.reach
+        return self.store.read(self.index, part, rows, 0 if reach < 0 else max(rows.columns - reach, 0))
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.store.pools[self.index] is not None
+
+    @property
+    def record_past(self) -> bool:
+        return self.store.recorded is not None
+
+    @record_past.setter
+    def record_past(self, recording: bool) -> None:
+        self.store.recorded = self.store.rows.lengths if recording else None
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        """Keep what a window would let go, until the next `crop`."""
+        self.record_past = True
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """Nothing can be allocated before the first tokens are counted."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        store = self.store
+        if self.index not in store.unwritten:  # no model has announced these columns, so all of them count
+            store.open(np.ones((key_states.shape[0], key_states.shape[2]), dtype=bool), store.reach)
+            store.advance(store.new_columns.sum(1))
+        assert store.step is not None
+        real = upload(torch.from_numpy(np.flatnonzero(store.new_columns)), key_states.device)
+        keys, values = (states.transpose(1, 2).flatten(0, 1)[real] for states in (key_states, value_states))
+        store.write(self.index, store.step, keys, values)
+        keys, values = (
+            torch.cat((past.to(new.dtype), new), dim=2)
+            for part, new in enumerate((key_states, value_states))
+            if (past := store.read(self.index, part, store.before)) is not None
+        )
+        return keys, values
+
+    def get_seq_length(self) -> int:
+        """In columns of the padded text, as for any cache."""
+        return (self.store.before if self.index in self.store.unwritten else self.store.rows).columns
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1 if self.store.max_length is None else self.store.max_length
+
+
+class FlashCache(Cache):
+    """A paged KV cache that holds only real tokens. `generate` makes one for a model on flash attention.
+
+    Args:
+        config: The model's config.
+        max_batch_size: The most rows, beams included.
+        max_cache_len: The most real tokens in a row. With both limits the memory is allocated once, by the first
+            forward pass. Otherwise it grows with the tokens.
+        dtype: The type to store, by default that of the model's keys.
+    """
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        *,
+        max_batch_size: int | None = None,
+        max_cache_len: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        for name, limit in (("max_batch_size", max_batch_size), ("max_cache_len", max_cache_len)):
+            if limit is not None and limit < 1:
+                raise ValueError(f"{name} must be at least 1, not {limit}.")
+        if dtype is not None and dtype not in STORAGE_TYPES:
+            raise ValueError(f"dtype must be one of {', '.join(map(str, STORAGE_TYPES))}, not {dtype}.")
+        count = config.get_text_config(decoder=True).num_hidden_layers
+        self.store = Store(count, max_batch_size, max_cache_len, dtype)
+        self.session: Any = None  # of the `generate` call that is using this cache
+        super().__init__(layers=[FlashLayer(self.store, index) for index in range(count)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"session": None}
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each row's number of real tokens."""
+        return self.store.rows.lengths.tolist()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the pages take."""
+        return sum(pool.nbytes for pool in self.store.pools if pool is not None)
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.store.rows) or -1
+
+    @property
+    def max_cache_len(self) -> int:
+        """-1 without a limit. PEFT reads it."""
+        return self.get_max_length()
+
+    def reset(self) -> None:
+        """Forget every token. A cache with both limits keeps its memory, and any other frees it."""
+        self.store.reset()
+
+    def crop(self, tokens_to_remove: int | Tensor) -> None:
+        """Remove the last `-tokens_to_remove` columns."""
+        if (change := int(tokens_to_remove)) > 0:
+            raise ValueError(f"crop takes the number of columns to remove as a negative number, not {change}.")
+        self.store.crop(max(self.store.rows.columns + change, 0))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.store.rows.columns:
+            self.store.select(np.arange(len(self.store.rows))[torch.as_tensor(indices).cpu().numpy()])
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.store.select(np.arange(len(self.store.rows)).repeat(repeats))
+
+    def move_padding(self, real: Tensor) -> None:
+        """Let the same tokens stand in other columns: `real` replaces the first columns' mask."""
+        padded = self.store.rows.real()
+        padded[:, : real.shape[1]] = real.cpu().numpy()
+        self.store.rows = replace(self.store.rows, padded=padded)
+
+    def reconcile(self, batch: Batch) -> tuple[Batch, bool]:
+        """The batch, given the cache's own padding if it has no mask, and whether it sees all the cached tokens."""
+        if not batch.past:
+            return batch, True
+        if len(self.store.rows) != batch.rows:
+            raise ValueError(f"The cache holds {len(self.store.rows)} rows, but the batch has {batch.rows}.")
+        held = torch.from_numpy(self.store.rows.real()[:, : batch.past])
+        if batch.real is None:
+            return replace(batch, real=torch.nn.functional.pad(held, (0, batch.columns), value=True)), True
+        asked = batch.real[:, : batch.past]
+        sees_all = torch.equal(asked, held)
+        if (asked & ~held).any() or (not sees_all and self.store.rows.first.any()):
+            raise ValueError(
+                "attention_mask asks for tokens that the cache does not hold: it differs from the earlier one."
+            )
+        return batch, sees_all

@@ -1,0 +1,86 @@
+"""Which page holds which tokens of which row. All of this lives on the host."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..ops.transfer import upload
+
+PAGE_SIZE = 64
+Counts = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+
+def pages_for(tokens: Counts) -> Counts:
+    return -(-tokens // PAGE_SIZE)
+
+
+def token_ranges(begin: Counts, end: Counts) -> tuple[Counts, Counts]:
+    """The row and the index of each token from `begin[row]` to `end[row]`, row by row."""
+    counts = end - begin
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return rows, np.arange(len(rows)) + (end - counts.cumsum())[rows]
+
+
+class PageTable:
+    """Entry `[row, n]` is the page of the row's tokens from `n * PAGE_SIZE` on, or -1. Rows may share a page."""
+
+    def __init__(self, rows: int) -> None:
+        self._set(np.full((rows, 1), -1, dtype=np.int32))
+        self._may_share = False
+
+    def _set(self, entries: NDArray[np.int32]) -> None:
+        self._entries = entries
+        self._copies: dict[torch.device, Tensor] = {}
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._copies:
+            self._copies[device] = upload(torch.tensor(self._entries, device="cpu"), device)
+        return self._copies[device]
+
+    def slots(self, rows: Counts, tokens: Counts) -> Counts:
+        """Where these tokens are in a pool of pages that is flattened to tokens."""
+        return self._entries[rows, tokens // PAGE_SIZE].astype(np.int64) * PAGE_SIZE + tokens % PAGE_SIZE
+
+    def covering(self, begin: Counts, end: Counts) -> Flags:
+        """The entries for each row's tokens from `begin` to `end`."""
+        numbers = np.arange(self._entries.shape[1])
+        return (numbers >= (begin // PAGE_SIZE)[:, None]) & (
+            numbers < np.where(end > begin, pages_for(end), 0)[:, None]
+        )
+
+    def keep(self, entries: Flags) -> None:
+        """Let go of all other entries."""
+        if ((self._entries >= 0) & ~entries).any():
+            self._set(np.where(entries, self._entries, np.int32(-1)))
+
+    def select(self, rows: Counts) -> None:
+        self._set(self._entries[rows])
+        self._may_share = True
+
+    def free_pages(self, capacity: int) -> Counts:
+        return np.flatnonzero(np.bincount(self._entries[self._entries >= 0], minlength=capacity) == 0)
+
+    def lacking(self, begin: Counts, end: Counts) -> Flags:
+        """The entries that need a page of their own before these tokens are written."""
+        if (short := int(pages_for(end).max()) - self._entries.shape[1]) > 0:
+            self._set(np.pad(self._entries, ((0, 0), (0, short)), constant_values=-1))
+        written = self.covering(begin, end)
+        lacking = written & (self._entries < 0)
+        if self._may_share:
+            # Of the rows that share a page, one that does not write to it keeps it, or else the first.
+            rows, numbers = np.nonzero(written & ~lacking)
+            pages = self._entries[rows, numbers]
+            is_first = np.zeros(len(pages), dtype=bool)
+            is_first[np.unique(pages, return_index=True)[1]] = True
+            lacking[rows, numbers] = ~is_first | np.isin(pages, self._entries[~written])
+        return lacking
+
+    def pages(self, entries: Flags) -> Counts:
+        return self._entries[entries].astype(np.int64)
+
+    def assign(self, entries: Flags, pages: Counts) -> None:
+        changed = self._entries.copy()
+        changed[entries] = pages
+        self._set(changed)

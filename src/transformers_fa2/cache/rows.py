@@ -1,0 +1,47 @@
+"""How many tokens each row of a cache holds, and in which columns of the padded text they stand."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from .pages import Counts, Flags
+
+
+@dataclass(frozen=True)
+class Rows:
+    lengths: Counts  # real tokens
+    first: Counts  # the oldest token that is still held: a window lets go of the others
+    padded: Flags  # (rows, some columns), True at real tokens. All later columns are real, so decoding adds nothing.
+    columns: int = 0
+
+    @classmethod
+    def empty(cls, count: int) -> Self:
+        zeros = np.zeros(count, dtype=np.int64)
+        return cls(zeros, zeros, np.zeros((count, 0), dtype=bool))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def real(self) -> Flags:
+        """`(rows, columns)`."""
+        return np.pad(self.padded, ((0, 0), (0, self.columns - self.padded.shape[1])), constant_values=True)
+
+    def with_columns(self, real: Flags) -> Self:
+        """The lengths stay as they are, and follow as the tokens are written."""
+        padded = self.padded if real.all() else np.concatenate((self.real(), real), axis=1)
+        return replace(self, padded=padded, columns=self.columns + real.shape[1])
+
+    def cropped(self, columns: int) -> Self:
+        padded = self.padded[:, :columns]
+        lengths = padded.sum(1) + columns - padded.shape[1]
+        return replace(
+            self, lengths=lengths, first=np.where(lengths > 0, self.first, 0), padded=padded, columns=columns
+        )
+
+    def select(self, rows: Counts) -> Self:
+        return replace(self, lengths=self.lengths[rows], first=self.first[rows], padded=self.padded[rows])
+
+    def holds_window(self, reach: int) -> bool:
+        """Whether each row still has the `reach` tokens that its next one sees, or all of them for -1."""
+        return not (self.first > (0 if reach < 0 else np.maximum(self.lengths - reach, 0))).any()

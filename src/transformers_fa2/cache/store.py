@@ -1,0 +1,214 @@
+"""The pages of all layers, and their bookkeeping through a forward pass.
+
+A pass calls `open` with its columns, then `advance` for each chunk of its tokens, and writes each layer's share of that
+step. Every limit is checked before the first write, and `roll_back` undoes a pass that fails.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops.transfer import upload
+from .pages import PAGE_SIZE, Counts, Flags, PageTable, pages_for, token_ranges
+from .rows import Rows
+
+# Tokens kept behind a window, so that a short crop still finds its window.
+SLACK = PAGE_SIZE
+
+
+@dataclass
+class Step:
+    """Some new tokens of some rows, row by row."""
+
+    before: Counts  # each row's length before them
+    counts: Counts
+    slots: Counts  # of each token; -1 if it is behind the window already
+    _targets: dict[torch.device, tuple[Tensor | None, Tensor]] = field(default_factory=dict)
+
+    def targets(self, device: torch.device) -> tuple[Tensor | None, Tensor]:
+        """Which tokens are stored, or None for all, and their slots."""
+        if device not in self._targets:
+            stored = np.flatnonzero(self.slots >= 0)
+            tokens = None if len(stored) == len(self.slots) else upload(torch.from_numpy(stored), device)
+            self._targets[device] = tokens, upload(torch.from_numpy(self.slots[stored]), device)
+        return self._targets[device]
+
+
+class Store:
+    def __init__(self, layers: int, max_rows: int | None, max_length: int | None, dtype: torch.dtype | None) -> None:
+        self.max_rows, self.max_length, self.dtype = max_rows, max_length, dtype
+        # For each layer (2, capacity, PAGE_SIZE, kv_heads, head_dim): keys and values. Made by its first write.
+        self.pools: list[Tensor | None] = [None] * layers
+        self.capacity = 0
+        self.reach = -1  # how many earlier tokens a query sees, or -1 for all
+        self.final_columns: int | None = None  # where `generate` will stop at the latest, to bound the growth
+        self.reset()
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.max_rows is not None and self.max_length is not None
+
+    def reset(self) -> None:
+        if not self.is_fixed:
+            self.pools, self.capacity = [None] * len(self.pools), 0
+        self.rows = self.before = Rows.empty(0)
+        self.table = PageTable(0)
+        self.recorded: Counts | None = None  # lengths that a crop may return to, however far back
+        self.unwritten: set[int] = set()  # the layers that the open pass has not reached
+        self.new_columns: Flags = self.rows.padded
+        self.step: Step | None = None
+        self._decoded = 0
+
+    def open(self, real: Flags, reach: int) -> None:
+        """Start a pass over new columns. `real` is `(rows, columns)`."""
+        count = len(real)
+        if self.rows.columns and count != len(self.rows):
+            raise ValueError(f"The cache holds {len(self.rows)} rows, but the batch has {count}.")
+        self._check_rows(count)
+        rows = self.rows if self.rows.columns else Rows.empty(count)
+        needed = int((rows.lengths + real.sum(1)).max())
+        if self.max_length is not None and needed > self.max_length:
+            raise ValueError(
+                f"The cache has room for max_cache_len={self.max_length} tokens a row, but {needed} are needed."
+            )
+        if not rows.holds_window(reach):
+            raise ValueError("The cache has let go of tokens that this model still attends to.")
+        if not rows.columns:
+            self.table, self.recorded = PageTable(count), None if self.recorded is None else rows.lengths
+        self.reach, self.new_columns, self._decoded = reach, real, self._decoded + 1 if real.shape[1] == 1 else 0
+        self.before, self.rows = rows, rows.with_columns(real)
+        self.unwritten = set(range(len(self.pools)))
+
+    def advance(self, counts: Counts) -> Step:
+        """Make room for each row's next `counts` tokens of the open pass."""
+        before, first = self.rows.lengths, self.rows.first
+        after = before + counts
+        if self.reach >= 0:
+            self.table.keep(
+                self.table.covering(first, before) | self.table.covering(self.before.first, self.before.lengths)
+            )
+            newest = after if self.recorded is None else np.minimum(after, self.recorded)
+            first = np.maximum(first, (newest - self.reach - SLACK) // PAGE_SIZE * PAGE_SIZE)
+        lacking = self.table.lacking(np.maximum(before, first), after)
+        if lacking.any():
+            self._give_pages(lacking, after)
+        self.rows = replace(self.rows, lengths=after, first=first)
+        rows, tokens = token_ranges(before, after)
+        self.step = Step(before, counts, np.where(tokens >= first[rows], self.table.slots(rows, tokens), -1))
+        return self.step
+
+    def roll_back(self) -> None:
+        self.unwritten = set()
+        self._shrink_to(self.before)
+
+    def _shrink_to(self, rows: Rows) -> None:
+        if not rows.columns:
+            recording = self.recorded is not None
+            self.reset()
+            self.recorded = self.rows.lengths if recording else None
+        else:
+            self.rows = self.before = rows
+            self.table.keep(self.table.covering(rows.first, rows.lengths))
+
+    def crop(self, columns: int) -> None:
+        """Keep the first `columns`."""
+        if columns < self.rows.columns:
+            rows = self.rows.cropped(columns)
+            if not rows.holds_window(self.reach):
+                raise ValueError(f"The cache cannot go back to column {columns}: its window has moved on too far.")
+            self._shrink_to(rows)
+        if self.recorded is not None:
+            self.recorded = self.rows.lengths
+
+    def select(self, rows: Counts) -> None:
+        """Reorder, repeat or drop rows. No page is copied until a row writes to one that it shares."""
+        if self.rows.columns:
+            self._check_rows(len(rows))
+            self.rows = self.before = self.rows.select(rows)
+            self.table.select(rows)
+            self.recorded = None if self.recorded is None else self.recorded[rows]
+
+    def _check_rows(self, count: int) -> None:
+        if self.max_rows is not None and count > self.max_rows:
+            raise ValueError(f"The cache has room for max_batch_size={self.max_rows} rows, but {count} are needed.")
+
+    def _give_pages(self, entries: Flags, lengths: Counts) -> None:
+        shared = self.table.pages(entries)
+        free = self.table.free_pages(self.capacity)
+        if len(free) < len(shared):
+            self._grow(self.capacity - len(free) + len(shared), lengths)
+            free = self.table.free_pages(self.capacity)
+        fresh = free[: len(shared)]
+        if (shared >= 0).any():
+            pairs = torch.from_numpy(np.stack((shared, fresh))[:, shared >= 0])
+            pools = [pool for pool in self.pools if pool is not None]
+            copies = {device: upload(pairs, device) for device in {pool.device for pool in pools}}
+            for pool in pools:
+                sources, targets = copies[pool.device]
+                pool.index_copy_(1, targets, pool.index_select(1, sources))
+        self.table.assign(entries, fresh)
+
+    def _grow(self, needed: int, lengths: Counts) -> None:
+        """Layer by layer, so that at most one layer is held twice."""
+        window = 2**40 if self.reach < 0 else (self.reach + SLACK) // PAGE_SIZE + 3
+        if self.max_rows is not None and self.max_length is not None:
+            # A chunk holds up to three windows: the one to roll back to, the one it reads and the one it leaves.
+            capacity = self.capacity or self.max_rows * min(-(-self.max_length // PAGE_SIZE), 3 * window)
+            if needed > capacity:
+                raise ValueError(f"The cache was sized for a window, with {capacity} pages, but {needed} are needed.")
+        else:
+            # Room for the rest of this pass, and for as many tokens again as have been decoded.
+            goal = self.before.lengths + self.new_columns.sum(1)
+            spare = np.maximum(goal // 16, max(self._decoded, PAGE_SIZE))
+            if self.final_columns is not None:
+                spare = np.minimum(spare, max(self.final_columns - self.rows.columns, 0))
+            room = np.minimum(pages_for(goal + spare), window) - pages_for(lengths)
+            capacity = needed + int(np.maximum(room, 0).sum())
+        for layer, pool in enumerate(self.pools):
+            if pool is not None and pool.shape[1] < capacity:
+                grown = _new_pool(capacity, pool.shape[3:], pool.dtype, pool.device)
+                grown[:, : pool.shape[1]] = pool
+                self.pools[layer] = grown
+        self.capacity = capacity
+
+    def pool(self, layer: int, heads: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The layer's pages, for keys whose last two sizes are `heads`."""
+        pool = self.pools[layer]
+        if pool is None:
+            pool = self.pools[layer] = _new_pool(self.capacity, heads, self.dtype or dtype, device)
+        if pool.shape[3:] != heads or pool.device != device:
+            raise ValueError(
+                f"The cache holds heads of shape {tuple(pool.shape[3:])} on {pool.device}, but the model has "
+                f"{tuple(heads)} on {device}."
+            )
+        return pool
+
+    def write(self, layer: int, step: Step, keys: Tensor, values: Tensor) -> Tensor:
+        """Store the step's `(tokens, kv_heads, head_dim)` keys and values, and return the layer's pages."""
+        pool = self.pool(layer, keys.shape[1:], keys.dtype, keys.device)
+        tokens, slots = step.targets(pool.device)
+        for pages, states in zip(pool, (keys, values), strict=True):
+            states = states.detach() if tokens is None else states.detach().index_select(0, tokens)
+            pages.flatten(0, 1).index_copy_(0, slots, states.to(pool.dtype))
+        self.unwritten.discard(layer)
+        return pool
+
+    def read(self, layer: int, part: int, rows: Rows, first_column: int = 0) -> Tensor | None:
+        """Keys (`part` 0) or values as `(rows, kv_heads, columns, head_dim)`, with zeros where no token is held."""
+        pool = self.pools[layer]
+        if pool is None:
+            return None
+        real = rows.real()
+        tokens = (real.cumsum(1) - 1)[:, first_column:]
+        held = real[:, first_column:] & (tokens >= rows.first[:, None])
+        places = np.stack((np.flatnonzero(held), self.table.slots(np.nonzero(held)[0], tokens[held])))
+        targets, slots = upload(torch.from_numpy(places), pool.device)
+        states = pool.new_zeros(held.size, *pool.shape[3:]).index_copy_(0, targets, pool[part].flatten(0, 1)[slots])
+        return states.unflatten(0, held.shape).transpose(1, 2)
+
+
+def _new_pool(capacity: int, heads: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # a tensor from inference mode could not be written outside it
+        return torch.empty(2, max(capacity, 1), PAGE_SIZE, *heads, dtype=dtype, device=device)

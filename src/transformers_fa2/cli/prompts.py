@@ -1,0 +1,57 @@
+"""Read prompts: text with one a line, or JSON Lines."""
+
+import io
+import json
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Any
+
+# A text, or a conversation for the chat template.
+Prompt = str | list[dict[str, Any]]
+
+
+class Format(StrEnum):
+    auto = "auto"
+    text = "text"
+    jsonl = "jsonl"
+
+
+def parse_prompts(data: bytes, source: str, form: Format) -> list[Prompt]:
+    """Blank lines are skipped. `auto` goes by the name of the source."""
+    is_jsonl = form is Format.jsonl or (form is Format.auto and source.lower().endswith((".jsonl", ".ndjson", ".json")))
+    prompts = [_from_json(line, place) if is_jsonl else line for place, line in _lines(data, source)]
+    if not prompts:
+        raise ValueError(f"{source} holds no prompt")
+    return prompts
+
+
+def _lines(data: bytes, source: str) -> Iterator[tuple[str, str]]:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{source}, line {number}: not UTF-8 ({error.reason}); save it as UTF-8") from None
+    # Unlike `splitlines`, this ends a line at CR and LF only.
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+        if "\0" in line:
+            raise ValueError(f"{source}, line {number}: holds a NUL byte; save it as UTF-8 text")
+        if line.strip():
+            yield f"{source}, line {number}", line.removesuffix("\n")
+
+
+def _from_json(line: str, place: str) -> Prompt:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place}: not JSON ({error.msg}, column {error.colno})") from None
+    if isinstance(record, dict):
+        record = next((record[key] for key in ("prompt", "messages", "text") if key in record), None)
+    is_conversation = isinstance(record, list) and all(
+        isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
+        for turn in record
+    )
+    if not (isinstance(record, str) or is_conversation) or not record:
+        raise ValueError(
+            f'{place}: expected a string, or an object with "prompt", "text" or "messages", and not an empty one'
+        )
+    return record

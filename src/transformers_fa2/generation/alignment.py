@@ -1,0 +1,100 @@
+"""Generation continues the last column, so padding moves to the left for the call, and back in what it returns."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import Cache, cache_utils
+from transformers.utils import ModelOutput
+
+from ..cache import FlashCache
+from ..models.history import HISTORY_ATTRIBUTE, History
+
+_COLUMN_INPUTS = ("attention_mask", "position_ids", "token_type_ids")
+_PROMPT_INPUTS = ("input_ids", "inputs_embeds", "inputs_tensor")
+# Their `keys` and `values` are the last columns of the text, followed in a static layer by unwritten ones.
+_COLUMN_LAYERS = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.StaticLayer,
+    cache_utils.StaticSlidingWindowLayer,
+)
+
+
+def _along(indices: Tensor, tensor: Tensor, dim: int) -> Tensor:
+    """`(rows, columns)`, shaped to broadcast against a tensor that has its columns along `dim`."""
+    shape = [len(indices)] + [1] * (tensor.ndim - 1)
+    shape[dim] = -1
+    return indices.to(tensor.device).view(shape)
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """The move of the prompt's columns from `start` on. The earlier ones are in the cache, and stay."""
+
+    start: int
+    real: Tensor  # (rows, columns), before the move
+    order: Tensor  # (rows, columns - start): where each column comes from, counted from `start`
+
+    @classmethod
+    def needed_for(cls, mask: Tensor | None, start: int) -> Self | None:
+        if mask is None or mask.ndim != 2 or mask[:, -1].all():
+            return None
+        real = mask != 0
+        return cls(start, real, real[:, start:].byte().argsort(dim=1, stable=True))
+
+    def move_inputs(self, kwargs: dict[str, Any], prompt_width: int) -> dict[str, Any]:
+        rows, width = self.order.shape
+        moved = {}
+        for name in (*_COLUMN_INPUTS, *_PROMPT_INPUTS):
+            tensor = kwargs.get(name)
+            if tensor is not None and tensor.shape[1] in (prompt_width, self.real.shape[1]):
+                tensor = tensor.expand(rows, *tensor.shape[1:])
+                ordered = tensor[:, -width:].take_along_dim(_along(self.order, tensor, 1), dim=1)
+                moved[name] = torch.cat((tensor[:, :-width], ordered), dim=1)
+        return moved
+
+    def behind(self, virtual_tokens: int) -> Self:
+        """The same move as the model saw it, with PEFT's virtual tokens before the prompt."""
+        real = torch.nn.functional.pad(self.real, (virtual_tokens, 0), value=True)
+        return replace(self, start=self.start + virtual_tokens, real=real)
+
+    def _moved_back(self, tensor: Tensor, dim: int, first: int) -> Tensor:
+        """`tensor` holds the columns from `first` on, along `dim`. Padding that it does not hold comes back as 0."""
+        begin, end = max(self.start, first), self.real.shape[1]
+        if begin >= end:
+            return tensor
+        sources = _along(self.order.argsort(dim=1)[:, begin - self.start :] + self.start - first, tensor, dim)
+        middle = tensor.take_along_dim(sources.clamp(min=0), dim).masked_fill(sources < 0, 0)
+        before, _, after = tensor.tensor_split([begin - first, end - first], dim)
+        return torch.cat((before, middle, after), dim)
+
+    def restore_outputs(self, output: ModelOutput) -> None:
+        """The first step's states and weights have a row for each prompt column, and all weights a column for each."""
+        width = self.real.shape[1]
+        if states := output.get("hidden_states"):
+            prompt = tuple(
+                None if layer is None else self._moved_back(layer, 1, width - layer.shape[1]) for layer in states[0]
+            )
+            output["hidden_states"] = (prompt, *states[1:])
+        if weights := output.get("attentions"):
+            steps = [tuple(self._moved_back(layer, 2, width - layer.shape[2]) for layer in weights[0]), *weights[1:]]
+            output["attentions"] = tuple(
+                tuple(self._moved_back(layer, 3, max(width + index - layer.shape[3], 0)) for layer in step)
+                for index, step in enumerate(steps)
+            )
+
+    def restore_cache(self, cache: Cache) -> None:
+        """So that the cache goes on from the returned sequences, under their mask."""
+        columns, width = int(cache.get_seq_length()), self.real.shape[1]
+        if columns < width:  # the prefill failed
+            return
+        can_continue = True
+        if isinstance(cache, FlashCache):
+            cache.move_padding(self.real)
+        elif can_continue := all(type(layer) in _COLUMN_LAYERS for layer in cache.layers):
+            for states in (states for layer in cache.layers for states in (layer.keys, layer.values)):
+                states.copy_(self._moved_back(states, 2, max(columns - states.shape[2], 0)))
+        history = History(-1, packed_from=None if can_continue else self.start, last_padding=width - 1)
+        setattr(cache, HISTORY_ATTRIBUTE, history)

@@ -1,0 +1,86 @@
+"""The decoder's forward pass over a `FlashCache`: by our own loop where the model is plain, else by the stock one."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import ModelOutput
+
+from ..cache import FlashCache, Store
+from ..cache.pages import Flags
+from ..compat import CACHE
+from ..generation import Session, choose_route, run_batch, run_decode_step
+from ..models import Backbone, FlashAttention2
+from ..models.paged import PagedAttention
+from ..models.plan import Plan, wants_weights
+
+
+def new_session(backbone: Backbone, attention: type[FlashAttention2], cache: FlashCache) -> Session:
+    if len(cache.layers) != backbone.config.num_hidden_layers:
+        raise ValueError(
+            f"The cache has {len(cache.layers)} layers, but the model has {backbone.config.num_hidden_layers}."
+        )
+    pool = cache.store.pools[0]
+    return Session(choose_route(backbone, attention, cache.store.dtype if pool is None else pool.dtype))
+
+
+@torch.compiler.disable
+def forward_over_pages(
+    backbone: Backbone,
+    attention: type[FlashAttention2],
+    inputs: Tensor,
+    kwargs: dict[str, Any],
+    make_plan: Callable[[], Plan],
+    run_stock: Callable[[Plan], ModelOutput],
+    keep: int | None,
+) -> ModelOutput:
+    """`keep` is how many last columns the caller needs, 0 for all. None asks for the stock forward."""
+    cache, config = kwargs[CACHE], backbone.config
+    store, session = cache.store, cache.session or new_session(backbone, attention, cache)
+    states = kwargs.get("output_hidden_states", config.output_hidden_states)
+    wants_more = wants_weights(config, kwargs) or (states is not None and states is not False)
+    is_fast = not (keep is None or wants_more or torch.is_grad_enabled() or session.route.why_not_chunked)
+
+    if is_fast and session.has_checked_inputs and _is_one_more_column(store, inputs, kwargs.get("attention_mask")):
+        positions = kwargs.get("position_ids")
+        if positions is None:
+            positions = torch.full((1, 1), store.rows.columns, device=inputs.device)
+        with _appending(store, np.ones((len(inputs), 1), dtype=bool), store.reach):
+            hidden = run_decode_step(backbone, session, store, inputs, positions)
+        return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache})
+
+    plan = make_plan()
+    batch = plan.batch
+    real = batch.real_columns()[:, batch.past :].numpy()
+    with _appending(store, real, plan.left):
+        if is_fast and plan.reads_pages and plan.right == 0 and not batch.is_packed:
+            hidden = run_batch(backbone, session, store, plan, inputs, keep or 0)
+            plan.leave_history(cache)
+            session.has_checked_inputs = True
+            return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache})
+        paged = PagedAttention(store, store.advance(real.sum(1)), batch.offsets if batch.is_packed else None)
+        return run_stock(replace(plan, paged=paged) if plan.reads_pages else plan)
+
+
+def _is_one_more_column(store: Store, inputs: Tensor, mask: Tensor | None) -> bool:
+    rows = len(store.rows)
+    return inputs.shape[:2] == (rows, 1) and (mask is None or mask.shape == (rows, store.rows.columns + 1))
+
+
+@contextlib.contextmanager
+def _appending(store: Store, real: Flags, reach: int) -> Iterator[None]:
+    """Open a pass. If it fails, the cache is left as it was."""
+    store.open(real, reach)
+    try:
+        yield
+    except BaseException:
+        store.roll_back()
+        raise
+    if len(store.unwritten) == len(store.pools):  # gradient checkpointing has kept the cache from the layers
+        store.roll_back()
+    store.unwritten.clear()

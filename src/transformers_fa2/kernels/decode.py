@@ -1,0 +1,247 @@
+"""Flash decoding: a few queries a row against a KV cache, with the keys split across the GPU and merged."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .attention import aligned, strides
+from .attention_forward import LOWEST_SCORE
+from .chaining import join_chain, launch, power_of_two, resolve
+from .tiles import decode_tile
+from .tiling import LOG2_E, head_start
+
+MAX_SPLITS = 64
+PROGRAMS_PER_MULTIPROCESSOR = 2
+TRANSPOSED = False
+CARRY = False
+
+
+@triton.jit(do_not_specialize=["table_stride", "capacity", "extra", "queries", "splits", "left", "right"])
+def decode_kernel(
+    Q,
+    K,
+    V,
+    Table,
+    Lengths,
+    Out,
+    Lse,
+    q_strides,
+    k_strides,
+    v_strides,
+    table_stride,
+    capacity,
+    extra,
+    queries,
+    splits,
+    left,
+    right,
+    softmax_scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    CARRY: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """A program owns one split of one KV head's keys in one batch row, for `ROWS` of its (query, head) pairs.
+
+    It writes that split's normalised output and log-sum-exp. Each row divides its own length, so the grid does not
+    depend on the lengths; a split with no key writes 0 and -inf. `PAGE` is 0 where a row's keys are all in one page.
+    """
+    kv_head = tl.program_id(0) % KV_HEADS
+    split = tl.program_id(0) // KV_HEADS % splits
+    row = tl.program_id(0) // KV_HEADS // splits
+    pairs = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    query, head = pairs // GROUP, kv_head * GROUP + pairs % GROUP
+    channels = tl.arange(0, WIDTH)
+    in_head = (channels < HEAD_DIM) | (HEAD_DIM == WIDTH)
+
+    # Addresses and the lengths beside them come from the host. A caller's own tensors may come from the last kernel.
+    INDIRECT: tl.constexpr = K.dtype.element_ty == tl.int64
+    join_chain(CHAINED and not INDIRECT)
+    keys = head_start(resolve(K, Q.dtype.element_ty), k_strides, 0, 0, kv_head)
+    values = head_start(resolve(V, Q.dtype.element_ty), v_strides, 0, 0, kv_head)
+    length = extra
+    if Lengths is not None:
+        length += tl.load(Lengths + row).to(tl.int32)
+    length = tl.minimum(tl.maximum(length, 0), capacity)
+    page = row
+    if Table is not None:
+        row_stride = tl.load(Table + 1).to(tl.int32) if INDIRECT else table_stride
+        pages = resolve(Table, tl.int32) + row.to(tl.int64) * row_stride
+        if PAGE == 0:
+            page = tl.load(pages)
+    oldest = tl.maximum(length - queries - left, 0)
+    tiles_a_split = tl.cdiv(tl.cdiv(length, COLUMNS) - oldest // COLUMNS, splits)
+    begin = (oldest // COLUMNS + split * tiles_a_split) * COLUMNS
+    end = tl.minimum(begin + tiles_a_split * COLUMNS, length)
+    place = length - queries + query
+    if CARRY and PAGE > 0:
+        page = tl.load(pages + begin // PAGE, mask=begin < end, other=0)
+    join_chain(CHAINED and INDIRECT)
+
+    is_pair = (query < queries)[:, None] & in_head[None, :]
+    q = tl.load(head_start(Q, q_strides, row, query, head)[:, None] + channels[None, :], mask=is_pair, other=0.0)
+    scale = softmax_scale * LOG2_E
+    top = tl.full([ROWS], LOWEST_SCORE, tl.float32)
+    if TRANSPOSED:
+        totals = tl.zeros([COLUMNS, ROWS], tl.float32)
+        out = tl.zeros([WIDTH, ROWS], tl.float32)
+    else:
+        totals = tl.zeros([ROWS, COLUMNS], tl.float32)
+        out = tl.zeros([ROWS, WIDTH], tl.float32)
+    for first in range(begin, end, COLUMNS):
+        steps = tl.arange(0, COLUMNS)
+        columns = first + steps
+        is_key = (columns >= oldest) & (columns < end)  # any other slot may hold NaN
+        if PAGE == 0:
+            k_rows = head_start(keys, k_strides, page, first, 0) + steps * k_strides[1]
+            v_rows = head_start(values, v_strides, page, first, 0) + steps * v_strides[1]
+        elif PAGE % COLUMNS == 0:
+            if not CARRY:
+                page = tl.load(pages + first // PAGE)
+            k_rows = head_start(keys, k_strides, page, first % PAGE, 0) + steps * k_strides[1]
+            v_rows = head_start(values, v_strides, page, first % PAGE, 0) + steps * v_strides[1]
+            if CARRY:
+                page = tl.load(pages + (first + COLUMNS) // PAGE, mask=first + COLUMNS < end, other=0)
+        else:
+            own_pages = tl.load(pages + columns // PAGE, mask=is_key, other=0)
+            k_rows = head_start(keys, k_strides, own_pages, columns % PAGE, 0)
+            v_rows = head_start(values, v_strides, own_pages, columns % PAGE, 0)
+        mask = is_key[:, None] & in_head[None, :]
+        k = tl.load(k_rows[:, None] + channels[None, :], mask=mask, other=0.0)
+        v = tl.load(v_rows[:, None] + channels[None, :], mask=mask, other=0.0)
+        if TRANSPOSED:
+            seen = (columns[:, None] >= (place - left)[None, :]) & (
+                columns[:, None] <= tl.minimum(place + right, end - 1)[None, :]
+            )
+            scores = tl.where(seen, tl.dot(k, q.T) * scale, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 0))
+            weights = tl.exp2(scores - new_top[None, :])
+            shrink = tl.exp2(top - new_top)[None, :]
+            out = tl.dot(v.T, weights.to(v.dtype), out * shrink)
+        else:
+            seen = (columns[None, :] >= (place - left)[:, None]) & (
+                columns[None, :] <= tl.minimum(place + right, end - 1)[:, None]
+            )
+            scores = tl.where(seen, tl.dot(q, k.T) * scale, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_top[:, None])
+            shrink = tl.exp2(top - new_top)[:, None]
+            out = tl.dot(weights.to(v.dtype), v, out * shrink)
+        totals = totals * shrink + weights
+        top = new_top
+
+    if TRANSPOSED:
+        total = tl.sum(totals, 0)
+        out = out.T
+    else:
+        total = tl.sum(totals, 1)
+    no_key = total == 0
+    total = tl.where(no_key, 1.0, total)
+    index = ((row.to(tl.int64) * queries + query) * (KV_HEADS * GROUP) + head) * splits + split
+    out = (out / total[:, None]).to(Out.dtype.element_ty)
+    tl.store(Out + index[:, None] * HEAD_DIM + channels[None, :], out, mask=is_pair)
+    tl.store(Lse + index, tl.where(no_key, float("-inf"), top + tl.log2(total)), mask=query < queries)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    Parts,
+    PartLse,
+    Out,
+    splits,
+    HEAD_DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """A program owns `WIDTH` channels of one head of one query, and weighs the splits by their log-sum-exp."""
+    pair = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    index = pair * splits + tl.arange(0, SPLITS)
+    is_split = tl.arange(0, SPLITS) < splits
+    join_chain(CHAINED)
+    lse = tl.load(PartLse + index, mask=is_split, other=float("-inf"))
+    mask = is_split[:, None] & (channels < HEAD_DIM)[None, :]
+    parts = tl.load(Parts + index[:, None] * HEAD_DIM + channels[None, :], mask=mask, other=0.0)
+    weights = tl.exp2(lse - tl.maximum(tl.max(lse), LOWEST_SCORE))
+    total = tl.sum(weights)
+    out = tl.sum(parts * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
+    tl.store(Out + pair * HEAD_DIM + channels, out.to(Out.dtype.element_ty), mask=channels < HEAD_DIM)
+
+
+class Keys(NamedTuple):
+    """Where a batch's cached keys and values are: `(pages, page size, kv_heads, head_dim)` with these strides.
+
+    `k` and `v` may each be one int64 that holds the address. `table` is then two: its address and its row stride.
+    """
+
+    k: Tensor
+    v: Tensor
+    k_strides: tuple[int, ...]
+    v_strides: tuple[int, ...]
+    kv_heads: int
+    page_size: int  # 0 where each row has one page
+    table: Tensor | None  # (rows, pages a row), int32; None if row i has page i
+    lengths: Tensor | None  # (rows,): with `extra` added, each row's number of keys
+    extra: int = 0
+    capacity: int = 2**29  # lengths are clamped to this
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+def splits_to_fill(device: torch.device, programs: int) -> int:
+    """The most splits at which every program is still resident at once."""
+    return max(1, min(PROGRAMS_PER_MULTIPROCESSOR * _multiprocessors(device) // programs, MAX_SPLITS))
+
+
+def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float, splits: int) -> tuple[Tensor, Tensor]:
+    """For q of `(rows, queries, heads, head_dim)`: the output, and each split's base-2 log-sum-exp."""
+    q = aligned(q)
+    rows, queries, heads, head_dim = q.shape
+    group, width = heads // keys.kv_heads, max(power_of_two(head_dim), 16)
+    tile = decode_tile(q.device, width, queries * group, keys.page_size)
+    splits = min(splits, MAX_SPLITS)
+    out = q.new_empty(q.shape)
+    lse = q.new_empty((rows, queries, heads, splits), dtype=torch.float32)
+    parts = out if splits == 1 else lse.new_empty((*lse.shape, head_dim))
+    left, right = (2**29 if side < 0 else min(side, 2**29) for side in window)
+    launch(
+        decode_kernel,
+        (rows * splits * keys.kv_heads, -(-queries * group // tile.rows)),
+        *(q, keys.k, keys.v, keys.table, keys.lengths, parts, lse, strides(q), keys.k_strides, keys.v_strides),
+        *(0 if keys.table is None else keys.table.stride(0), keys.capacity, keys.extra, queries, splits, left, right),
+        *(
+            softmax_scale,
+            keys.kv_heads,
+            group,
+            head_dim,
+            width,
+            keys.page_size,
+            tile.rows,
+            tile.columns,
+            TRANSPOSED,
+            CARRY,
+        ),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if splits > 1:
+        # One warp a program, so that no sum crosses warps.
+        padded = max(power_of_two(splits), 8)
+        channels = min(width, 1024 // padded)
+        grid = rows * queries * heads, -(-head_dim // channels)
+        launch(merge_kernel, grid, parts, lse, out, splits, head_dim, padded, channels, num_warps=1)
+    return out, lse

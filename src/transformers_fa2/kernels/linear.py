@@ -1,0 +1,192 @@
+"""Linear layers at small batches, where the time goes into streaming the weights.
+
+One launch serves up to three matrices that read the same input, so no joined copy of them is needed. Either their
+outputs lie side by side, or there are two and the output is `activation(first) * second`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .chaining import join_chain, launch, power_of_two
+from .pointwise import activate
+from .tiles import linear_tile
+
+
+@triton.jit
+def _locate(Weights, Biases, SIZES: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr):
+    """This program's matrix and bias, its rows in them, which of those exist, and their place in the output."""
+    first = tl.program_id(0) * ROWS
+    weight, bias, size, offset = Weights[0], Biases[0], first * 0 + SIZES[0], first * 0
+    if not GATED:
+        for index in tl.static_range(1, len(SIZES)):
+            if first >= size:
+                first -= tl.cdiv(size, ROWS) * ROWS
+                weight, size, offset = Weights[index], size * 0 + SIZES[index], offset + size
+                if Biases[0] is not None:
+                    bias = Biases[index]
+    rows = first + tl.arange(0, ROWS)
+    # Rows past the end read the last one again, which spares the loads a mask.
+    safe_rows = tl.minimum(rows, size - 1)
+    shift = tl.zeros([ROWS], tl.float32) if Biases[0] is None else tl.load(bias + safe_rows).to(tl.float32)
+    return weight, shift, safe_rows, rows < size, offset + rows
+
+
+@triton.jit
+def _stream(pointers, channels, INPUTS: tl.constexpr, COLUMNS: tl.constexpr):
+    if INPUTS % COLUMNS == 0:
+        tile = tl.load(pointers + channels, eviction_policy="evict_first")
+    else:
+        tile = tl.load(pointers + channels, mask=channels < INPUTS, other=0.0, eviction_policy="evict_first")
+    return tile
+
+
+@triton.jit
+def _fold(products):
+    """Sum the eight neighbours that a thread holds, which frees registers for loads in flight."""
+    return tl.sum(tl.reshape(products, [products.shape[0], products.shape[1] // 8, 8]), 2)
+
+
+@triton.jit
+def vector_kernel(
+    X,
+    Weights,
+    Biases,
+    NormWeight,
+    Out,
+    eps,
+    SIZES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """One token. A program owns `ROWS` outputs, and loads their first weights while the kernel before it drains.
+
+    With `NormWeight` the input passes through an RMSNorm, whose scale is applied after the sum.
+    """
+    weight, bias, rows, is_row, outputs = _locate(Weights, Biases, SIZES, ROWS, GATED)
+    starts = rows.to(tl.int64)[:, None] * INPUTS
+    channels = tl.arange(0, COLUMNS)[None, :]
+    w = _stream(weight + starts, channels, INPUTS, COLUMNS)
+    if GATED:
+        up_w = _stream(Weights[1] + starts, channels, INPUTS, COLUMNS)
+    join_chain(CHAINED)
+
+    sums = tl.zeros([ROWS, COLUMNS // 8], tl.float32)
+    up_sums = tl.zeros([ROWS, COLUMNS // 8], tl.float32)
+    squares = tl.zeros([1, COLUMNS // 8], tl.float32)
+    for first in tl.static_range(0, INPUTS, COLUMNS):
+        if first > 0:
+            w = _stream(weight + starts, first + channels, INPUTS, COLUMNS)
+            if GATED:
+                up_w = _stream(Weights[1] + starts, first + channels, INPUTS, COLUMNS)
+        is_input = (first + channels < INPUTS) | (INPUTS % COLUMNS == 0)
+        x = tl.load(X + first + channels, mask=is_input, other=0.0).to(tl.float32)
+        if NormWeight is not None:
+            squares += _fold(x * x)
+            x *= tl.load(NormWeight + first + channels, mask=is_input, other=0.0).to(tl.float32)
+        sums += _fold(w.to(tl.float32) * x)
+        if GATED:
+            up_sums += _fold(up_w.to(tl.float32) * x)
+
+    scale = 1.0 if NormWeight is None else tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    y = activate(tl.sum(sums, 1) * scale + bias, ACTIVATION)
+    if GATED:
+        y *= tl.sum(up_sums, 1) * scale + (0.0 if Biases[0] is None else tl.load(Biases[1] + rows).to(tl.float32))
+    if ADD:
+        y += tl.load(Out + outputs, mask=is_row).to(tl.float32)
+    tl.store(Out + outputs, y.to(Out.dtype.element_ty), mask=is_row)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def matrix_kernel(
+    X,
+    Weights,
+    Biases,
+    Out,
+    tokens,
+    OUTPUTS: tl.constexpr,
+    SIZES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Up to `TOKENS` tokens. A program owns `ROWS` outputs of all of them; the weights are the product's tall side."""
+    weight, bias, rows, is_row, outputs = _locate(Weights, Biases, SIZES, ROWS, GATED)
+    starts = rows.to(tl.int64)[:, None] * INPUTS
+    token = tl.arange(0, TOKENS)
+    join_chain(CHAINED)
+
+    sums = tl.zeros([ROWS, TOKENS], tl.float32)
+    up_sums = tl.zeros([ROWS, TOKENS], tl.float32)
+    for first in range(0, INPUTS, COLUMNS):
+        channels = first + tl.arange(0, COLUMNS)[None, :]
+        is_input = (token < tokens)[:, None] & ((channels < INPUTS) | (INPUTS % COLUMNS == 0))
+        x = tl.load(X + token[:, None] * INPUTS + channels, mask=is_input, other=0.0)
+        sums = tl.dot(_stream(weight + starts, channels, INPUTS, COLUMNS), x.T, sums)
+        if GATED:
+            up_sums = tl.dot(_stream(Weights[1] + starts, channels, INPUTS, COLUMNS), x.T, up_sums)
+
+    y = activate(sums + bias[:, None], ACTIVATION)
+    if GATED:
+        y *= up_sums + (0.0 if Biases[0] is None else tl.load(Biases[1] + rows).to(tl.float32)[:, None])
+    pointers = Out + token[None, :] * OUTPUTS + outputs[:, None]
+    mask = is_row[:, None] & (token < tokens)[None, :]
+    if ADD:
+        y += tl.load(pointers, mask=mask).to(tl.float32)
+    tl.store(pointers, y.to(Out.dtype.element_ty), mask=mask)
+
+
+def streamed_linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    *,
+    activation: str | None = None,
+    add_to: Tensor | None = None,
+    rms_norm: tuple[Tensor, float] | None = None,
+) -> Tensor:
+    """`(tokens, inputs)` to `(tokens, outputs)`.
+
+    Args:
+        weights: Contiguous `(outputs, inputs)` matrices. Either all have a bias or none has.
+        activation: With two matrices, the first one gates the second.
+        add_to: A contiguous tensor that receives the output in place, added to its content.
+        rms_norm: The weight and epsilon of a norm on the input, for a single token only.
+    """
+    x = x.contiguous()
+    tokens, inputs = x.shape
+    gated = activation is not None and len(weights) == 2
+    sizes = tuple(len(weight) for weight in weights[: 1 if gated else None])
+    out = x.new_empty(tokens, sum(sizes)) if add_to is None else add_to
+    tile = linear_tile(x.device, tokens, inputs, sum(sizes), gated)
+    grid = (sum(-(-size // tile.rows) for size in sizes),)
+    operands = x, tuple(weights), tuple(biases)
+    shape = sizes, inputs, activation, gated, add_to is not None
+    options: dict[str, Any] = {
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+    if tokens == 1:
+        norm_weight, eps = rms_norm or (None, 0.0)
+        launch(vector_kernel, grid, *operands, norm_weight, out, eps, *shape, **options)
+    else:
+        assert rms_norm is None
+        launch(
+            matrix_kernel, grid, *operands, out, tokens, sum(sizes), *shape, max(power_of_two(tokens), 16), **options
+        )
+    return out

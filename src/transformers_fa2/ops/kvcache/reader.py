@@ -1,0 +1,152 @@
+"""Attention of a few queries a row against a KV cache that is written in place."""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..attention import Offsets, Options, Problem, attend
+from ..attention.problem import vector_aligned
+from ..backends import inference_obstacle
+from ..transfer import upload
+
+# Splitting pays only while each split still reads this many keys.
+KEYS_PER_SPLIT = 128
+
+
+class CacheReader:
+    """Attends to one batch's keys, in the caches of any number of layers.
+
+    A cache is `(pages, page_size, kv_heads, head_dim)`. Row `i` has `lengths[i] + extra` keys, in the pages that
+    `table[i]` lists. Without a table they are in page `i`.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        shape: tuple[int, int],
+        options: Options,
+        page_size: int,
+        table: Tensor | None,
+        lengths: Tensor | None,
+        extra: int = 0,
+        host_lengths: Tensor | None = None,
+    ) -> None:
+        """`shape` is the rows and the queries a row. `host_lengths`, with `extra` added, spares the device a sync."""
+        self.rows, self.queries = shape
+        self.device, self.options, self.page_size = device, options, page_size
+        self.table, self.lengths, self.extra, self._host_lengths = table, lengths, extra, host_lengths
+
+    def attend(
+        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, backend: str, splits: int = 0, need_lse: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output for q of `(rows, queries, heads, head_dim)`, and if needed the `(rows, heads, queries)` LSE."""
+        if q.dtype == k_cache.dtype and not inference_obstacle(backend, q.device, q.dtype, q.shape[-1]):
+            return self._with_triton(q, k_cache, v_cache, splits, need_lse)
+        if need_lse or backend in ("flash_attn", "triton"):
+            return self._as_packed_batch(q, k_cache, v_cache, backend, need_lse)
+        return self._with_sdpa(q, k_cache, v_cache), None
+
+    def locate(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """The page, and the place in it, of each row's `columns`."""
+        if self.table is None:
+            return torch.arange(self.rows, device=columns.device)[:, None].expand_as(columns), columns
+        return self.table.gather(1, columns // self.page_size).long(), columns % self.page_size
+
+    def _with_triton(
+        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, splits: int, need_lse: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        from ...kernels.attention import strides
+        from ...kernels.decode import Keys, decode, splits_to_fill
+
+        k_cache, v_cache = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (k_cache, v_cache))
+        pages = 1 if self.table is None else self.table.shape[1]
+        kv_heads, capacity = k_cache.shape[2], pages * self.page_size
+        layout = strides(k_cache), strides(v_cache), kv_heads, self.page_size if pages > 1 else 0
+        keys = Keys(k_cache, v_cache, *layout, self.table, self.lengths, self.extra, capacity)
+        splits = splits or min(splits_to_fill(q.device, self.rows * kv_heads), -(-capacity // KEYS_PER_SPLIT))
+        out, lse = decode(q, keys, (self.options.left, self.options.right), self.options.softmax_scale, splits)
+        if not need_lse:
+            return out, None
+        lse = (lse * math.log(2)).logsumexp(-1).mT
+        return out, lse.masked_fill(lse == -torch.inf, torch.inf).contiguous()
+
+    @functools.cached_property
+    def _spans(self) -> tuple[Tensor, Tensor]:
+        """On the host, each row's first key that some query sees, and its length."""
+        lengths = self._host_lengths
+        if lengths is None:
+            lengths = self.extra + (
+                torch.zeros(self.rows, device="cpu") if self.lengths is None else self.lengths.cpu()
+            )
+        lengths = lengths.long()
+        reach = self.options.left + self.queries if self.options.left >= 0 else 2**62
+        return (lengths - reach).clamp(min=0), lengths
+
+    @functools.cached_property
+    def _window(self) -> tuple[Tensor, Tensor]:
+        """On the host, `(rows, width)` columns that end at each row's last key, and which of them some query sees."""
+        first, lengths = self._spans
+        width = max(int((lengths - first).max()), 1)
+        columns = lengths[:, None] + torch.arange(-width, 0, device="cpu")
+        return columns, columns >= first[:, None]
+
+    @functools.cached_property
+    def _places(self) -> tuple[Tensor, Tensor]:
+        """Where `_window` is in a cache. Columns that no query sees repeat one that is seen: others may hold NaN."""
+        columns = self._window[0].maximum(self._spans[0][:, None])
+        pages, places = self.locate(upload(columns, self.device))
+        return pages.clamp(min=0), places  # a row with no key may have no page
+
+    @functools.cached_property
+    def _slots(self) -> Tensor:
+        return (self._places[0] * self.page_size + self._places[1]).flatten()
+
+    @functools.cached_property
+    def _masks(self) -> tuple[Tensor | None, Tensor | None]:
+        """Which of `_window` each query sees, and which queries see nothing. Each is None where it is trivial."""
+        columns, is_key = self._window
+        distance = (
+            columns[:, None] - (self._spans[1][:, None] + torch.arange(-self.queries, 0, device="cpu"))[..., None]
+        )
+        seen = is_key[:, None].expand_as(distance)
+        if self.options.left >= 0:
+            seen = seen & (distance >= -self.options.left)
+        if self.options.right >= 0:
+            seen = seen & (distance <= self.options.right)
+        blind = ~seen.any(-1)
+        return (
+            None if seen.all() else upload(seen[:, None].contiguous(), self.device),
+            upload(blind[..., None, None], self.device) if blind.any() else None,
+        )
+
+    def _gather(self, cache: Tensor, dtype: torch.dtype) -> Tensor:
+        """`(rows, width, kv_heads, head_dim)`."""
+        if cache.stride(0) == cache.shape[1] * cache.stride(1):  # whole tokens copy much faster than elements
+            return cache.flatten(0, 1).index_select(0, self._slots).unflatten(0, (self.rows, -1)).to(dtype)
+        return cache[self._places].to(dtype)
+
+    def _with_sdpa(self, q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
+        k, v = (self._gather(cache, q.dtype).transpose(1, 2) for cache in (k_cache, v_cache))
+        seen, blind = self._masks
+        # The heads of a group become more queries of their KV head, so that K and V are not repeated.
+        grouped = q.transpose(1, 2).reshape(self.rows, k.shape[1], -1, q.shape[-1])
+        if seen is not None and self.queries > 1:
+            seen = seen.repeat(1, 1, grouped.shape[2] // self.queries, 1)
+        with torch.autocast(q.device.type, enabled=False):
+            out = F.scaled_dot_product_attention(vector_aligned(grouped), k, v, seen, scale=self.options.softmax_scale)
+        out = out.reshape(self.rows, -1, self.queries, q.shape[-1]).transpose(1, 2)
+        return out if blind is None else out.masked_fill(blind, 0)
+
+    def _as_packed_batch(
+        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, backend: str, need_lse: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        is_key = self._window[1]
+        indices = upload(is_key.flatten().nonzero()[:, 0], self.device)
+        k, v = (self._gather(cache, q.dtype).flatten(0, 1)[None, indices] for cache in (k_cache, v_cache))
+        queries = Offsets.from_lengths(torch.full((self.rows,), self.queries, device="cpu"), self.device)
+        keys = Offsets.from_lengths(is_key.sum(1), self.device)
+        out, lse = attend(Problem(q.flatten(0, 1)[None], k, v, queries, keys, self.options), backend, need_lse)
+        return out.reshape(q.shape), None if lse is None else lse[0].unflatten(1, q.shape[:2]).transpose(0, 1)

@@ -1,0 +1,116 @@
+"""Seeded property tests of the paged cache, against lists of tokens."""
+
+import copy
+import random
+import unittest
+
+import numpy as np
+import torch
+from parameterized import parameterized
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from tests.model_tester import random_ids
+from tests.models.llama import test_modeling_llama
+from transformers_fa2 import FlashCache
+from transformers_fa2.cache import PAGE_SIZE
+from transformers_fa2.compat import CACHE
+
+CONFIG = LlamaConfig(num_hidden_layers=2)
+
+
+def append(cache, values, reach=-1, chunks=1):
+    """`values` is `(rows, columns)`, with 0 at padding. Each token's key is its value, and its value the negative."""
+    store, real = cache.store, values != 0
+    store.open(real, reach)
+    for part in np.array_split(np.arange(values.shape[1]), chunks):
+        step = store.advance(real[:, part].sum(1))
+        keys = torch.tensor(values[:, part][real[:, part]], dtype=torch.float64).view(-1, 1, 1)
+        for layer in range(2):
+            store.write(layer, step, keys, -keys)
+
+
+class FlashCacheTest(unittest.TestCase):
+    @parameterized.expand([(seed, reach, fixed) for seed in range(3) for reach in (-1, 70) for fixed in (False, True)])
+    def test_random_use(self, seed, reach, fixed):
+        draw, numbers = random.Random(seed), np.random.default_rng(seed)
+        cache = FlashCache(CONFIG, **{"max_batch_size": 4, "max_cache_len": 9000} if fixed else {})
+        expected = np.zeros((3, 0), dtype=np.int64)
+        for action in ["append", *draw.choices(["append", "decode", "decode", "crop", "select", "fail", "copy"], k=60)]:
+            shape = len(expected), 1 if action == "decode" else draw.choice([3, 64, 300])
+            values = numbers.integers(1, 10**9, shape) * (numbers.random(shape) < draw.choice([0.7, 1]))
+            if action in ("append", "decode"):
+                append(cache, values, reach, chunks=min(shape[1], draw.choice([1, 3])))
+                expected = np.concatenate((expected, values), axis=1)
+            elif action == "fail":
+                append(cache, values, reach, chunks=3)
+                cache.store.roll_back()
+            elif action == "crop" and expected.shape[1] > 2:
+                cache.crop(-2)
+                expected = expected[:, :-2]
+            elif action == "select":
+                rows = draw.choices(range(len(expected)), k=draw.randint(1, 4))
+                cache.reorder_cache(torch.tensor(rows))
+                expected = expected[rows]
+            elif action == "copy":
+                cache = copy.deepcopy(cache)
+
+            visible = expected if reach < 0 else expected[:, -reach:]
+            self.assertEqual(cache.layers[0].keys[:, 0, :, 0].tolist(), visible.tolist())
+            self.assertEqual(cache.layers[1].values[:, 0, :, 0].tolist(), (-visible).tolist())
+            self.assertEqual(
+                (cache.get_seq_length(), cache.lengths), (expected.shape[1], (expected != 0).sum(1).tolist())
+            )
+        if reach > 0:
+            self.assertLessEqual(cache.store.capacity, 4 * 3 * 5)
+
+    def test_memory_follows_the_real_tokens(self):
+        cache, values = FlashCache(CONFIG), np.zeros((8, 100 * PAGE_SIZE), dtype=np.int64)
+        values[0], values[:, -1] = 1, 1
+        append(cache, values)
+        self.assertLessEqual(cache.nbytes, 1.15 * (100 + 7) * PAGE_SIZE * 2 * 2 * 8)
+        cache.reset()
+        self.assertEqual((cache.nbytes, cache.get_seq_length(), cache.layers[0].keys), (0, 0, None))
+
+    def test_decoding_grows_the_pool_a_few_times_only(self):
+        cache, capacities = FlashCache(CONFIG), set()
+        for _ in range(2000):
+            append(cache, np.ones((2, 1), dtype=np.int64))
+            capacities.add(cache.store.capacity)
+        self.assertLessEqual(len(capacities), 6)
+
+    def test_a_crop_behind_the_window_needs_recording(self):
+        for recording in (False, True):
+            cache = FlashCache(CONFIG)
+            append(cache, np.ones((1, 10), dtype=np.int64), reach=3)
+            if recording:
+                cache.activate_past_recording()
+            append(cache, np.ones((1, 500), dtype=np.int64), reach=3)
+            if recording:
+                cache.crop(torch.tensor(-400))
+            else:
+                self.assertRaisesRegex(ValueError, "window has moved on", cache.crop, -400)
+            self.assertEqual(cache.layers[0].keys.sum(), 3)
+
+    @parameterized.expand([({"max_batch_size": 0},), ({"max_cache_len": -1},), ({"dtype": torch.int8},)])
+    def test_bad_argument(self, kwargs):
+        with self.assertRaisesRegex(ValueError, next(iter(kwargs))):
+            FlashCache(CONFIG, **kwargs)
+
+    def test_a_stock_model_can_use_it(self):
+        model, prompt = test_modeling_llama.LlamaModelTester().eager_model(), random_ids(2, 4)
+        tokens = model.generate(prompt, max_new_tokens=4, **{CACHE: FlashCache(model.config)})
+        self.assertTrue(torch.equal(tokens, model.generate(prompt, max_new_tokens=4)))
+
+    def test_a_cache_of_another_model_or_batch_raises(self):
+        tester, flash = test_modeling_llama.LlamaModelTester(), {"attn_implementation": "flash_attention_2"}
+        model, input_ids = AutoModelForCausalLM.from_config(tester.config(), **flash), random_ids(3, 4).cpu()
+        cache = model(input_ids, **{CACHE: FlashCache(model.config)})[CACHE]
+        for changes, rows, message in (
+            ({"num_hidden_layers": 3}, 3, "2 layers"),
+            ({"num_key_value_heads": 2}, 3, r"heads of shape \(1, 32\)"),
+            ({}, 2, "holds 3 rows"),
+        ):
+            other = AutoModelForCausalLM.from_config(tester.config(**changes), **flash)
+            with self.assertRaisesRegex(ValueError, message):
+                other(input_ids[:rows], **{CACHE: cache})
+            self.assertEqual(cache.lengths, [4] * 3)

@@ -1,0 +1,90 @@
+"""The kernels of the fused decoder layer against plain torch."""
+
+import itertools
+import unittest
+
+import torch
+import torch.nn.functional as F
+from parameterized import parameterized
+from transformers.activations import ACT2FN
+
+from tests.testing_utils import DEVICE, HAS_TRITON, assert_as_accurate, require_triton
+from transformers_fa2.ops.rotary import apply_rotary
+
+if HAS_TRITON:
+    from transformers_fa2.kernels.linear import streamed_linear
+    from transformers_fa2.kernels.pointwise import activation, norm
+    from transformers_fa2.kernels.rotary import rotate_append
+
+ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "relu2": "relu2"}
+
+
+def randn(*shape, scale=1.0):
+    return (torch.randn(*shape) * scale).to(DEVICE, torch.float16)
+
+
+def assert_matches(actual, reference, *tensors):
+    assert_as_accurate(actual, reference(*tensors), reference(*(tensor.double() for tensor in tensors)))
+
+
+@require_triton
+class FusedKernelTest(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+
+    def test_odd_norms(self):
+        x, weight, bias = randn(3, 200) + 1, randn(200), randn(200)
+        assert_matches(norm(x, weight, None, 1e-5, False), lambda x, w: F.rms_norm(x, (200,), w, 1e-5), x, weight)
+        assert_matches(
+            norm(x, weight, bias, 1e-5, True), lambda x, w, b: F.layer_norm(x, (200,), w, b), x, weight, bias
+        )
+
+    @parameterized.expand(ACTIVATIONS.items())
+    def test_odd_activation(self, name, stock_name):
+        x, up = randn(2, 1100, scale=3), randn(2, 1100)
+        assert_matches(activation(name, x.clone()), ACT2FN[stock_name], x)
+        assert_matches(activation(name, x.clone(), up), lambda x, up: ACT2FN[stock_name](x) * up, x, up)
+
+    @parameterized.expand(itertools.product((1, 5, 33), (False, True)))
+    def test_odd_linear(self, tokens, has_bias):
+        x, residual = randn(tokens, 600), randn(tokens, 70)
+        weights = [randn(size, 600, scale=0.05) for size in (70, 70, 9)]
+        biases = [randn(len(weight)) * has_bias for weight in weights]
+
+        def ours(count, **options):
+            return streamed_linear(x, weights[:count], biases[:count] if has_bias else [None] * count, **options)
+
+        def outputs(x, *parameters):
+            return [F.linear(x, weight, bias) for weight, bias in zip(parameters[:3], parameters[3:], strict=True)]
+
+        operands = x, *weights, *biases
+        assert_matches(ours(3), lambda *args: torch.cat(outputs(*args), dim=1), *operands)
+        assert_matches(
+            ours(2, activation="silu"), lambda *args: F.silu(outputs(*args)[0]) * outputs(*args)[1], *operands
+        )
+        assert_matches(ours(1, add_to=residual.clone()), lambda r, *args: r + outputs(*args)[0], residual, *operands)
+        if tokens == 1:
+            scale = randn(600)
+            assert_matches(
+                ours(1, rms_norm=(scale, 1e-5), activation="relu"),
+                lambda scale, x, *rest: outputs(F.rms_norm(x, (600,), scale, 1e-5), *rest)[0].relu(),
+                scale,
+                *operands,
+            )
+
+    @parameterized.expand([(6, 2, 64, 64, False), (3, 3, 80, 32, True), (14, 2, 32, 16, True), (10, 10, 16, 16, False)])
+    def test_odd_rotate_append(self, heads, kv_heads, head_dim, rotary_dim, normed):
+        q, k, v = randn(3, heads + 2 * kv_heads, head_dim).split([heads, kv_heads, kv_heads], dim=1)
+        cos, sin = randn(3, rotary_dim), randn(3, rotary_dim)
+        norms = [(randn(head_dim), randn(head_dim)) if normed else (None, None) for _ in "qk"]
+        pools = torch.zeros(2, 5, kv_heads, head_dim, dtype=torch.float16, device=DEVICE)
+        slots = torch.tensor([4, -1, 0], device=DEVICE)
+        rotated = rotate_append((q, k, v), (cos, sin), norms, 1e-5, pools.unbind(), slots)
+
+        def reference(states, cos, sin, *norm):
+            return apply_rotary(F.layer_norm(states, (head_dim,), *norm) if norm else states, cos, sin)
+
+        for result, states, head_norm in zip(rotated, (q, k), norms, strict=True):
+            assert_matches(result, reference, states, cos, sin, *head_norm[: 2 * normed])
+        self.assertTrue(torch.equal(pools[:, [4, 0]], torch.stack((rotated[1], v))[:, [0, 2]]))
+        self.assertEqual(pools[:, 1:4].count_nonzero(), 0)
