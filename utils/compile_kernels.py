@@ -19,6 +19,7 @@ from transformers_fa2.kernels.decode import Keys, decode
 from transformers_fa2.kernels.linear import streamed_linear
 from transformers_fa2.kernels.pointwise import activation, norm
 from transformers_fa2.kernels.rotary import rotate_append
+from transformers_fa2.kernels.tiles import streams_weights
 
 # The most that one block may have, by compute capability.
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
@@ -41,6 +42,7 @@ def decoding(head_dim, dtype, queries, page_size, indirect):
 
 
 def fused_layer(tokens, dtype, has_biases):
+    tokens = tokens if streams_weights(torch.device("cpu"), tokens, [1024, 1024]) else 1
     x, weight = torch.zeros(tokens, 4096, dtype=dtype), torch.zeros(1024, 4096, dtype=dtype)
     bias = x[0] if has_biases else None
     streamed_linear(x, [weight, weight[:256], weight[:256]], [bias] * 3, rms_norm=(x[0], 1e-5) if tokens == 1 else None)

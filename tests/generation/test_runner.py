@@ -42,7 +42,7 @@ class RunnerTest(unittest.TestCase):
             mock.patch.object(runner, "_run_layers", wraps=runner._run_layers) as run_layers,
         ):
             model.generate(random_ids(5, 10), max_new_tokens=1)
-        self.assertEqual([len(call.args[4]) for call in run_layers.call_args_list], [20, 20, 10])
+        self.assertEqual([len(call.args[3]) for call in run_layers.call_args_list], [20, 20, 10])
         self.assertEqual(shapes, [torch.Size([5, 1, 64])])
 
     def test_buckets(self):

@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from parameterized import parameterized
 from transformers.activations import ACT2FN
 
-from tests.testing_utils import DEVICE, HAS_TRITON, assert_as_accurate, require_triton
+from tests.testing_utils import DEVICE, HAS_TRITON, assert_as_accurate, require_gpu, require_triton
 from transformers_fa2.ops.rotary import apply_rotary
 
 if HAS_TRITON:
     from transformers_fa2.kernels.linear import streamed_linear
     from transformers_fa2.kernels.pointwise import activation, norm
     from transformers_fa2.kernels.rotary import rotate_append
+    from transformers_fa2.kernels.tiles import streams_weights
 
 ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "relu2": "relu2"}
 
@@ -47,6 +48,8 @@ class FusedKernelTest(unittest.TestCase):
 
     @parameterized.expand(itertools.product((1, 5, 33), (False, True)))
     def test_odd_linear(self, tokens, has_bias):
+        if not streams_weights(DEVICE, tokens, [70, 70]):
+            self.skipTest("needs a Hopper GPU")
         x, residual = randn(tokens, 600), randn(tokens, 70)
         weights = [randn(size, 600, scale=0.05) for size in (70, 70, 9)]
         biases = [randn(len(weight)) * has_bias for weight in weights]
@@ -71,6 +74,16 @@ class FusedKernelTest(unittest.TestCase):
                 scale,
                 *operands,
             )
+
+    @parameterized.expand(itertools.product((1, 32), (4096, 11008)))
+    @require_gpu
+    def test_linear_at_a_real_width(self, tokens, inputs):
+        if not streams_weights(DEVICE, tokens, [4096]):
+            self.skipTest("needs a Hopper GPU")
+        x, weights = randn(tokens, inputs), [randn(4096, inputs, scale=0.02) for _ in range(2)]
+        assert_matches(streamed_linear(x, weights[:1], [None]), F.linear, x, weights[0])
+        gated = streamed_linear(x, weights, [None] * 2, activation="silu")
+        assert_matches(gated, lambda x, gate, up: F.silu(x @ gate.T) * (x @ up.T), x, *weights)
 
     @parameterized.expand([(6, 2, 64, 64, False), (3, 3, 80, 32, True), (14, 2, 32, 16, True), (10, 10, 16, 16, False)])
     def test_odd_rotate_append(self, heads, kv_heads, head_dim, rotary_dim, normed):

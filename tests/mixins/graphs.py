@@ -129,7 +129,7 @@ class GraphTesterMixin:
 
         def generate(prompt):
             streamer = Collector()
-            model.generate(prompt, max_new_tokens=12 if ON_GPU else 2, do_sample=True, top_k=1, streamer=streamer)
+            model.generate(prompt, max_new_tokens=12 if ON_GPU else 2, do_sample=True, top_p=1e-6, streamer=streamer)
             return torch.cat(streamer.parts, dim=1).tolist()
 
         with ThreadPoolExecutor(workers) as pool:

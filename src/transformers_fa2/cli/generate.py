@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from transformers.generation import BaseStreamer
 
 from ..generation import graphs_of
-from ..integration.backbone import has_moving_frequencies
+from ..models.settings import has_moving_frequencies
 from .common import DataType, fail, find_device, load_model, reported
 from .meters import CompileClock, memory_bytes
 from .prompts import Format, Prompt, parse_prompts

@@ -72,7 +72,7 @@ def project(
         is_plain
         and len({linear.bias is None for linear in linears}) == 1
         and (activation is None or name is not None)
-        and streams_weights(x.device, len(x), sum(linear.out_features for linear in linears))
+        and streams_weights(x.device, len(x), [linear.out_features for linear in linears])
     )
     rms_norm = None
     if norm is not None and is_streamed and len(x) == 1 and _is_rms_norm(norm, x):

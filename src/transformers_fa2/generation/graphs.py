@@ -30,9 +30,7 @@ class Graph:
     def __init__(self, rows: int, layers: int, inputs: tuple[Tensor, ...]) -> None:
         with torch.inference_mode(False):  # tensors from inference mode could not be written outside it
             self.descriptor = Descriptor(layers, rows, rows, inputs[0].device)
-            self.inputs = tuple(
-                torch.zeros(rows, like.shape[1], dtype=like.dtype, device=like.device) for like in inputs
-            )
+            self.inputs = tuple(like.new_zeros(rows, *like.shape[1:]) for like in inputs)
         self.graph = torch.cuda.CUDAGraph()
         self.output: Tensor | None = None
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..models import Backbone, FlashAttention2
 from ..models.plain import why_not_plain
-from ..models.settings import settings_of
+from ..models.settings import has_moving_frequencies, settings_of
 from ..ops.backends import inference_obstacle
 
 # What else decides which kernels a LoRA layer launches.
@@ -33,7 +33,7 @@ def choose_route(backbone: Backbone, attention: type[FlashAttention2], cache_dty
     modules = list(backbone.named_modules(prefix=backbone.base_model_prefix))
     if reason := _why_not_chunked(backbone, attention, modules):
         return Route(reason, reason, reason)
-    if reason := _why_not_fused(backbone, attention, cache_dtype):
+    if reason := _why_not_fused(backbone, cache_dtype):
         return Route(None, reason, reason)
     if reason := _why_no_graphs(backbone, modules):
         return Route(None, None, reason)
@@ -49,14 +49,16 @@ def _why_not_chunked(
         rate = module.p if isinstance(module, nn.Dropout) else module.dropout_p if isinstance(module, attention) else 0
         if module.training and rate:
             return f"{name} has dropout and is in training mode"
-    return why_not_plain(modules, attention, called=False)
-
-
-def _why_not_fused(backbone: Backbone, attention: type[FlashAttention2], cache_dtype: torch.dtype | None) -> str | None:
+    if reason := why_not_plain(modules, attention, called=False):
+        return reason
     stock = attention.stock_name("{}DecoderLayer"), attention, attention.stock_name("{}MLP")
     for layer in backbone.layers:
         if (type(layer), type(getattr(layer, "self_attn", None)), type(getattr(layer, "mlp", None))) != stock:
             return "a layer lacks its stock attention or MLP"
+    return None
+
+
+def _why_not_fused(backbone: Backbone, cache_dtype: torch.dtype | None) -> str | None:
     first, weight = backbone.layers[0].self_attn, backbone.embed_tokens.weight
     if {first.attention_dtype(weight.device), cache_dtype or weight.dtype} != {weight.dtype}:
         return "the weights, the autocast and the cache differ in type"
@@ -85,7 +87,7 @@ def fingerprint(backbone: Backbone) -> tuple[int, tuple[Tensor, ...]]:
         facts += type(module), *(item for item in state.items() if type(item[1]) in _SCALARS and item[0] != "training")
         if "merged_adapters" in state:
             facts += (repr(state.get(name)) for name in _LORA_STATE)
-        for weight in module._parameters.values():
+        for weight in (*module._parameters.values(), *module._buffers.values()):
             if weight is not None:
                 facts += weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
                 weights.append(weight.data)
@@ -94,5 +96,5 @@ def fingerprint(backbone: Backbone) -> tuple[int, tuple[Tensor, ...]]:
 
 def _captured_modules(backbone: Backbone) -> Iterator[nn.Module]:
     for name, child in backbone.named_children():
-        if name not in ("embed_tokens", "rotary_emb"):
+        if name != "rotary_emb" or not has_moving_frequencies(backbone.config):
             yield from child.modules()

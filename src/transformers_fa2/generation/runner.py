@@ -12,6 +12,7 @@ from ..cache.pages import Counts
 from ..models import Backbone
 from ..models.paged import PagedAttention
 from ..models.plan import PLAN, Plan
+from ..models.settings import has_moving_frequencies
 from ..ops.transfer import upload
 from ..padding import Batch
 from .descriptor import Descriptor
@@ -57,7 +58,7 @@ def run_batch(backbone: Backbone, session: Session, store: Store, plan: Plan, in
     rows, columns = np.nonzero(real)
     positions = batch.column_positions().numpy()
     # Dynamic and long RoPE take their frequencies from the highest position, so each chunk is shown the batch's.
-    highest = positions.max()
+    highest = np.array([positions.max()] * has_moving_frequencies(backbone.config), dtype=np.int64)
     dtype = inputs.dtype if inputs.is_floating_point() else backbone.embed_tokens.weight.dtype
     output = torch.zeros(batch.rows * keep, backbone.config.hidden_size, dtype=dtype, device=device)
 
@@ -70,11 +71,8 @@ def run_batch(backbone: Backbone, session: Session, store: Store, plan: Plan, in
         parts = row, column, np.append(positions[row, column], highest), kept, targets
         joined = upload(torch.from_numpy(np.concatenate(parts)), device)
         row_index, column_index, position_ids, kept_index, target_index = joined.split([len(part) for part in parts])
-        embeds = _embed(backbone, inputs[row_index, column_index])
-        cos, sin = (table[0, :-1] for table in backbone.rotary_emb(embeds, position_ids[None]))
-        hidden = _run_layers(
-            backbone, session, PagedAttention(store, store.advance(counts)), plan.left, embeds, cos, sin
-        )
+        paged = PagedAttention(store, store.advance(counts))
+        hidden = _run_layers(backbone, session.route, paged, inputs[row_index, column_index], position_ids)
         output.index_copy_(0, target_index, hidden.index_select(0, kept_index).to(dtype))
     store.unwritten.clear()  # the fused kernels write the pages themselves
     return output.unflatten(0, (batch.rows, keep))
@@ -82,59 +80,64 @@ def run_batch(backbone: Backbone, session: Session, store: Store, plan: Plan, in
 
 def run_decode_step(backbone: Backbone, session: Session, store: Store, inputs: Tensor, positions: Tensor) -> Tensor:
     """`run_batch` for one real token a row, without a look at the inputs and so without a sync."""
-    embeds = _embed(backbone, inputs[:, 0])
-    cos, sin = (table[:, 0].expand(len(embeds), -1) for table in backbone.rotary_emb(embeds, positions))
-    paged = PagedAttention(store, store.advance(np.ones(len(embeds), dtype=np.int64)))
-    hidden = _run_layers(backbone, session, paged, store.reach, embeds, cos, sin)
+    paged = PagedAttention(store, store.advance(np.ones(len(inputs), dtype=np.int64)))
+    hidden = _run_layers(backbone, session.route, paged, inputs.squeeze(1), positions.expand(len(inputs), 1).squeeze(1))
     store.unwritten.clear()
     return hidden.unsqueeze(1)
 
 
-def _embed(backbone: Backbone, inputs: Tensor) -> Tensor:
-    return inputs if inputs.is_floating_point() else backbone.embed_tokens(inputs)
+def _embed(backbone: Backbone, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The embeddings, cos and sin, each with a row for each token. A last position may belong to no token."""
+    embeds = tokens if tokens.is_floating_point() else backbone.embed_tokens(tokens)
+    cos, sin = (table[0, : len(embeds)] for table in backbone.rotary_emb(embeds, positions[None]))
+    return embeds, cos, sin
 
 
-def _run_layers(backbone: Backbone, session: Session, paged: PagedAttention, left: int, *inputs: Tensor) -> Tensor:
-    """`inputs` are the embeddings, cos and sin, each with a row for each token."""
-    embeds, cos, sin = inputs
-    if session.route.why_not_fused is None and embeds.dtype == backbone.embed_tokens.weight.dtype:
-        return _run_fused(backbone, session.route, paged, left, inputs)
-    plan = Plan(Batch(1, len(embeds)), None, left, flat=True, paged=paged)
-    hidden = embeds[None]
+def _run_layers(backbone: Backbone, route: Route, paged: PagedAttention, tokens: Tensor, positions: Tensor) -> Tensor:
+    """`tokens` are `(tokens,)` ids or `(tokens, hidden_size)` embeddings."""
+    weight = backbone.embed_tokens.weight
+    if route.why_not_fused is None and not (tokens.is_floating_point() and tokens.dtype != weight.dtype):
+        return _run_fused(backbone, route, paged, tokens, positions)
+    hidden, cos, sin = (tensor[None] for tensor in _embed(backbone, tokens, positions))
+    plan = Plan(Batch(1, len(tokens)), None, paged.store.reach, flat=True, paged=paged)
     for layer in backbone.layers[: backbone.config.num_hidden_layers]:
-        hidden = layer(hidden, attention_mask=None, position_embeddings=(cos[None], sin[None]), **{PLAN: plan})
+        hidden = layer(hidden, attention_mask=None, position_embeddings=(cos, sin), **{PLAN: plan})
     return getattr(backbone, backbone.layers[0].self_attn.layer_parts.final_norm)(hidden[0])
 
 
-def _run_fused(
-    backbone: Backbone, route: Route, paged: PagedAttention, left: int, inputs: tuple[Tensor, ...]
-) -> Tensor:
+def _run_fused(backbone: Backbone, route: Route, paged: PagedAttention, tokens: Tensor, positions: Tensor) -> Tensor:
     from .fused import FusedLayers
 
-    store, step, embeds = paged.store, paged.step, inputs[0]
+    store, step, weight = paged.store, paged.step, backbone.embed_tokens.weight
     config, rows, layers = backbone.config, len(step.counts), len(store.pools)
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads), backbone.layers[0].self_attn.head_dim
-    for layer in range(layers):
-        store.pool(layer, heads, embeds.dtype, embeds.device)
+    for layer, pool in enumerate(store.pools):
+        if pool is None or layer == 0:  # the first one stands for all in the check of shape and device
+            store.pool(layer, heads, weight.dtype, weight.device)
 
     if route.why_no_graphs or not paged.is_decode or paged.queries > 1 or rows > MAX_GRAPH_ROWS:
-        descriptor = Descriptor(layers, rows, len(embeds), embeds.device)
+        descriptor = Descriptor(layers, rows, len(tokens), weight.device)
         descriptor.load(store, step)
-        return FusedLayers(backbone, descriptor, left, _splits(paged, rows, heads[0], embeds.device), paged)(*inputs)
+        fused = FusedLayers(backbone, descriptor, store.reach, _splits(paged, rows, heads[0], weight.device), paged)
+        return fused(*_embed(backbone, tokens, positions))
 
+    # Frequencies that move are decided on the host, so that kind of RoPE stays outside the graph.
+    inputs = _embed(backbone, tokens, positions) if has_moving_frequencies(config) else (tokens, positions)
     size = bucket(rows)
-    shape = size, layers, left, _splits(paged, size, heads[0], embeds.device), inputs[1].dtype
+    splits = _splits(paged, size, heads[0], weight.device)
+    shape = size, layers, store.reach, splits, *(tensor.dtype for tensor in inputs)
     graphs = graphs_of(backbone)
-    with graphs.turn(embeds.device):
+    with graphs.turn(weight.device):
         key = route.fingerprint, shape
         if graphs.get(key) is None:
             key = fingerprint(backbone)[0], shape  # a graph is filed under the model that it saw
         graph = graphs.get(key) or Graph(size, layers, inputs)
         graph.descriptor.load(store, step)
         for buffer, tensor in zip(graph.inputs, inputs, strict=True):
-            buffer[:rows] = tensor
+            buffer[:rows].copy_(tensor)
         if graph.output is None:
-            graphs.capture(key, graph, FusedLayers(backbone, graph.descriptor, left, shape[3], None))
+            fused = FusedLayers(backbone, graph.descriptor, store.reach, splits, None)
+            graphs.capture(key, graph, fused if len(inputs) == 3 else lambda *ids: fused(*_embed(backbone, *ids)))
         assert graph.output is not None
         graph.graph.replay()
         return graph.output[:rows].clone()

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 from transformers.utils import ModelOutput
 
 from ..cache import FlashCache
@@ -15,11 +14,11 @@ from ..models import Backbone, FlashAttention2
 from ..models.history import last_real_column
 from ..models.plain import why_not_plain
 from ..models.plan import PLAN, Plan, empty_mask, make_plan, wants_weights
-from ..models.settings import settings_of
+from ..models.settings import has_moving_frequencies, settings_of
 from ..ops.transfer import upload
 from ..padding import Batch
 from .cached import forward_over_pages
-from .swapping import is_swapped, sync_attention
+from .swapping import ensure_swapped
 from .wrapping import Method, wrap_flash
 
 # Keywords from the heads: a `Planned`, a request to fill the padding for pooling, and how many last columns are needed.
@@ -69,20 +68,15 @@ def why_rows(backbone: Backbone, attention: type[FlashAttention2]) -> str | None
     return why_not_plain(modules, attention)
 
 
-def has_moving_frequencies(config: PreTrainedConfig) -> bool:
-    """Whether RoPE takes its frequencies from the batch's highest position."""
-    kind = config.rope_parameters["rope_type"]
-    return "dynamic" in kind or kind == "longrope"
-
-
 def _forward(attention: type[FlashAttention2], backbone: Backbone, stock: Method, kwargs: dict[str, Any]) -> Any:
-    if not is_swapped(backbone):  # the shared config was switched through another model, or a layer was replaced
-        sync_attention(backbone, attention)
+    config, cache = backbone.config, kwargs.get(CACHE)
+    if getattr(cache, "session", None) is None:  # `generate` has seen to it
+        ensure_swapped(backbone, attention)
     pooling, planned, keep = kwargs.pop(POOLING, False), kwargs.pop(PLANNED, None), kwargs.pop(KEEP, 0)
     inputs = model_inputs(kwargs)
     if continuous_cache(kwargs) is not None:
         return stock(**kwargs | {"attention_mask": empty_mask(inputs)})
-    config, cache, return_dict = backbone.config, kwargs.get(CACHE), kwargs.pop("return_dict", None)
+    return_dict = kwargs.pop("return_dict", None)
 
     def make() -> Plan:
         if planned is not None and planned.fits(inputs, kwargs):

@@ -35,9 +35,14 @@ def install_shared() -> None:
 
 
 def _choose_graphs(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:
-    """Only the fused GPU kernels leave the offsets on the device, as a CUDA graph needs."""
+    """Only the fused GPU kernels leave the offsets on the device, as a CUDA graph needs.
+
+    Under a window the stock cache is a ring, and stock runs a step twice when it captures it: the second run would read
+    what the first has overwritten.
+    """
     head_dim = model.base_model.layers[0].self_attn.head_dim
-    if gpu_obstacle(model.device, model.dtype, head_dim) or settings_of(model.base_model).backend == "flash_attn":
+    syncs = gpu_obstacle(model.device, model.dtype, head_dim) or settings_of(model.base_model).backend == "flash_attn"
+    if syncs or getattr(model.config, "sliding_window", None):
         config = copy.copy(kwargs.get("continuous_batching_config") or ContinuousBatchingConfig())
         config.use_cuda_graph = False
         kwargs["continuous_batching_config"] = config

@@ -19,10 +19,9 @@ from ..compat import CACHE
 from ..generation.alignment import Alignment
 from ..models import FlashAttention2
 from ..models.history import last_real_column
-from ..models.settings import is_flash
-from .backbone import has_moving_frequencies
+from ..models.settings import has_moving_frequencies, is_flash
 from .cached import new_session
-from .swapping import is_swapped, sync_attention
+from .swapping import ensure_swapped
 from .wrapping import Method, wrap_flash
 
 
@@ -152,8 +151,7 @@ def _session(
     if not isinstance(cache, FlashCache) or not isinstance(backbone, attention.stock_name("{}Model")):
         yield
         return
-    if not is_swapped(backbone):
-        sync_attention(backbone, attention)
+    ensure_swapped(backbone, attention)
     session, store = new_session(backbone, attention, cache), cache.store
     rows, prompt_ids = kwargs["input_ids"].shape
     if chunk_columns and not session.route.why_not_chunked:

@@ -16,8 +16,10 @@ def backbones(model: nn.Module) -> list[tuple[Backbone, type[FlashAttention2]]]:
     ]
 
 
-def is_swapped(backbone: Backbone) -> bool:
-    return all(isinstance(getattr(layer, "self_attn", None), FlashAttention2) for layer in backbone.layers)
+def ensure_swapped(backbone: Backbone, attention: type[FlashAttention2]) -> None:
+    """The shared config may have been switched through another model, or a layer may have been replaced."""
+    if not all(isinstance(getattr(layer, "self_attn", None), attention) for layer in backbone.layers):
+        sync_attention(backbone, attention)
 
 
 def sync_attention(backbone: Backbone, attention: type[FlashAttention2]) -> None:

@@ -15,9 +15,6 @@ from .tiles import decode_tile
 from .tiling import LOG2_E, head_start
 
 MAX_SPLITS = 64
-PROGRAMS_PER_MULTIPROCESSOR = 2
-TRANSPOSED = False
-CARRY = False
 
 
 @triton.jit(do_not_specialize=["table_stride", "capacity", "extra", "queries", "splits", "left", "right"])
@@ -47,14 +44,13 @@ def decode_kernel(
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    CARRY: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
     """A program owns one split of one KV head's keys in one batch row, for `ROWS` of its (query, head) pairs.
 
     It writes that split's normalised output and log-sum-exp. Each row divides its own length, so the grid does not
     depend on the lengths; a split with no key writes 0 and -inf. `PAGE` is 0 where a row's keys are all in one page.
+    Keys are the tall side of both products, since there are too few pairs to fill the matrix units.
     """
     kv_head = tl.program_id(0) % KV_HEADS
     split = tl.program_id(0) // KV_HEADS % splits
@@ -83,8 +79,9 @@ def decode_kernel(
     tiles_a_split = tl.cdiv(tl.cdiv(length, COLUMNS) - oldest // COLUMNS, splits)
     begin = (oldest // COLUMNS + split * tiles_a_split) * COLUMNS
     end = tl.minimum(begin + tiles_a_split * COLUMNS, length)
-    place = length - queries + query
-    if CARRY and PAGE > 0:
+    first_seen = length - queries + query - left
+    last_seen = tl.minimum(length - queries + query + right, end - 1)
+    if PAGE > 0:  # each step looks up the next one's page, so that no load of keys waits for a load of its address
         page = tl.load(pages + begin // PAGE, mask=begin < end, other=0)
     join_chain(CHAINED and INDIRECT)
 
@@ -92,12 +89,8 @@ def decode_kernel(
     q = tl.load(head_start(Q, q_strides, row, query, head)[:, None] + channels[None, :], mask=is_pair, other=0.0)
     scale = softmax_scale * LOG2_E
     top = tl.full([ROWS], LOWEST_SCORE, tl.float32)
-    if TRANSPOSED:
-        totals = tl.zeros([COLUMNS, ROWS], tl.float32)
-        out = tl.zeros([WIDTH, ROWS], tl.float32)
-    else:
-        totals = tl.zeros([ROWS, COLUMNS], tl.float32)
-        out = tl.zeros([ROWS, WIDTH], tl.float32)
+    totals = tl.zeros([COLUMNS, ROWS], tl.float32)  # summed over keys at the end, since that crosses warps
+    out = tl.zeros([WIDTH, ROWS], tl.float32)
     for first in range(begin, end, COLUMNS):
         steps = tl.arange(0, COLUMNS)
         columns = first + steps
@@ -106,12 +99,9 @@ def decode_kernel(
             k_rows = head_start(keys, k_strides, page, first, 0) + steps * k_strides[1]
             v_rows = head_start(values, v_strides, page, first, 0) + steps * v_strides[1]
         elif PAGE % COLUMNS == 0:
-            if not CARRY:
-                page = tl.load(pages + first // PAGE)
             k_rows = head_start(keys, k_strides, page, first % PAGE, 0) + steps * k_strides[1]
             v_rows = head_start(values, v_strides, page, first % PAGE, 0) + steps * v_strides[1]
-            if CARRY:
-                page = tl.load(pages + (first + COLUMNS) // PAGE, mask=first + COLUMNS < end, other=0)
+            page = tl.load(pages + (first + COLUMNS) // PAGE, mask=first + COLUMNS < end, other=0)
         else:
             own_pages = tl.load(pages + columns // PAGE, mask=is_key, other=0)
             k_rows = head_start(keys, k_strides, own_pages, columns % PAGE, 0)
@@ -119,36 +109,20 @@ def decode_kernel(
         mask = is_key[:, None] & in_head[None, :]
         k = tl.load(k_rows[:, None] + channels[None, :], mask=mask, other=0.0)
         v = tl.load(v_rows[:, None] + channels[None, :], mask=mask, other=0.0)
-        if TRANSPOSED:
-            seen = (columns[:, None] >= (place - left)[None, :]) & (
-                columns[:, None] <= tl.minimum(place + right, end - 1)[None, :]
-            )
-            scores = tl.where(seen, tl.dot(k, q.T) * scale, float("-inf"))
-            new_top = tl.maximum(top, tl.max(scores, 0))
-            weights = tl.exp2(scores - new_top[None, :])
-            shrink = tl.exp2(top - new_top)[None, :]
-            out = tl.dot(v.T, weights.to(v.dtype), out * shrink)
-        else:
-            seen = (columns[None, :] >= (place - left)[:, None]) & (
-                columns[None, :] <= tl.minimum(place + right, end - 1)[:, None]
-            )
-            scores = tl.where(seen, tl.dot(q, k.T) * scale, float("-inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights = tl.exp2(scores - new_top[:, None])
-            shrink = tl.exp2(top - new_top)[:, None]
-            out = tl.dot(weights.to(v.dtype), v, out * shrink)
+        seen = (columns[:, None] >= first_seen[None, :]) & (columns[:, None] <= last_seen[None, :])
+        scores = tl.where(seen, tl.dot(k, q.T) * scale, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 0))
+        weights = tl.exp2(scores - new_top[None, :])
+        shrink = tl.exp2(top - new_top)[None, :]
+        out = tl.dot(v.T, weights.to(v.dtype), out * shrink)
         totals = totals * shrink + weights
         top = new_top
 
-    if TRANSPOSED:
-        total = tl.sum(totals, 0)
-        out = out.T
-    else:
-        total = tl.sum(totals, 1)
+    total = tl.sum(totals, 0)
     no_key = total == 0
     total = tl.where(no_key, 1.0, total)
     index = ((row.to(tl.int64) * queries + query) * (KV_HEADS * GROUP) + head) * splits + split
-    out = (out / total[:, None]).to(Out.dtype.element_ty)
+    out = (out / total[None, :]).T.to(Out.dtype.element_ty)
     tl.store(Out + index[:, None] * HEAD_DIM + channels[None, :], out, mask=is_pair)
     tl.store(Lse + index, tl.where(no_key, float("-inf"), top + tl.log2(total)), mask=query < queries)
 
@@ -199,12 +173,13 @@ class Keys(NamedTuple):
 
 @functools.cache
 def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 def splits_to_fill(device: torch.device, programs: int) -> int:
-    """The most splits at which every program is still resident at once."""
-    return max(1, min(PROGRAMS_PER_MULTIPROCESSOR * _multiprocessors(device) // programs, MAX_SPLITS))
+    """A multiprocessor holds two programs. Several rows get a second wave, which evens out their lengths."""
+    waves = 1 if programs < 48 else 2
+    return max(1, min(2 * waves * _multiprocessors(device) // programs, MAX_SPLITS))
 
 
 def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float, splits: int) -> tuple[Tensor, Tensor]:
@@ -212,7 +187,7 @@ def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float,
     q = aligned(q)
     rows, queries, heads, head_dim = q.shape
     group, width = heads // keys.kv_heads, max(power_of_two(head_dim), 16)
-    tile = decode_tile(q.device, width, queries * group, keys.page_size)
+    tile = decode_tile(width, queries * group)
     splits = min(splits, MAX_SPLITS)
     out = q.new_empty(q.shape)
     lse = q.new_empty((rows, queries, heads, splits), dtype=torch.float32)
@@ -232,8 +207,6 @@ def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float,
             keys.page_size,
             tile.rows,
             tile.columns,
-            TRANSPOSED,
-            CARRY,
         ),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -171,7 +171,7 @@ def streamed_linear(
     gated = activation is not None and len(weights) == 2
     sizes = tuple(len(weight) for weight in weights[: 1 if gated else None])
     out = x.new_empty(tokens, sum(sizes)) if add_to is None else add_to
-    tile = linear_tile(x.device, tokens, inputs, sum(sizes), gated)
+    tile = linear_tile(tokens, inputs, sum(sizes), gated)
     grid = (sum(-(-size // tile.rows) for size in sizes),)
     operands = x, tuple(weights), tuple(biases)
     shape = sizes, inputs, activation, gated, add_to is not None

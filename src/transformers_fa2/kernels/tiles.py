@@ -1,6 +1,7 @@
-"""Tile sizes for the attention kernels. `utils/compile_kernels.py` checks each against the device's shared memory."""
+"""Tile sizes for the kernels. `utils/compile_kernels.py` checks each against the device's shared memory."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -50,25 +51,30 @@ def attention_tiles(device: torch.device, width: int, dropout: bool) -> Attentio
     return (HOPPER_TILES if is_hopper(device) and not dropout else SMALL_TILES)[max(width, 64)]
 
 
-DECODE = [64, 4, 3]
+def decode_tile(width: int, pairs: int) -> Tile:
+    """For `pairs` of a query and a head that share their keys. The matrix units take 16 at least."""
+    return Tile(16 if pairs <= 16 else 32, 64 if width <= 128 else 32, 4, 3)
 
 
-def decode_tile(device: torch.device, width: int, pairs: int, page_size: int) -> Tile:
-    """For `pairs` of a query and a head that share their keys. The matrix units take 16 rows at least."""
-    rows = 16 if pairs <= 16 else 32
-    return Tile(rows, *DECODE) if width <= 128 else Tile(rows, 32, 4, 3)
+def streams_weights(device: torch.device, tokens: int, sizes: Sequence[int]) -> bool:
+    """Whether `streamed_linear` beats cuBLAS and the small kernels around it, for matrices of these output sizes."""
+    if tokens == 1:
+        return True
+    if not (is_hopper(device) or triton.knobs.runtime.interpret):
+        return False
+    # A lone matrix has too few programs, unless it is large and they are quick.
+    return tokens <= 64 if len(sizes) > 1 else tokens <= 32 and sizes[0] >= 4096
 
 
-def linear_tile(device: torch.device, tokens: int, inputs: int, outputs: int, gated: bool) -> Tile:
+def linear_tile(tokens: int, inputs: int, outputs: int, gated: bool) -> Tile:
     """`rows` counts outputs, and `columns` inputs."""
     if triton.knobs.runtime.interpret:  # its time goes by the number of programs
         return Tile(64, 64, 4, 1)
-    if tokens == 1:
-        columns = min(max(inputs & -inputs, 512), 2048)
-        return Tile(8192 // columns // (1 + gated), columns, min(columns // 256, 4), 1)
-    return Tile(64, 64 if gated else 128, 4, 4)
-
-
-def streams_weights(device: torch.device, tokens: int, outputs: int) -> bool:
-    """Whether `streamed_linear` beats cuBLAS and the small kernels around it."""
-    return tokens == 1 or (tokens <= 64 and (is_hopper(device) or triton.knobs.runtime.interpret))
+    if tokens > 1:
+        return Tile(64, 128, 4, 4 if gated else 6)
+    rows = 2 if gated else 4
+    if inputs < 4096:
+        return Tile(rows, 512, 2, 1)
+    if inputs > 8192 and outputs >= 4096:
+        return Tile(2 * rows, 2048, 8, 1)
+    return Tile(rows, 1024 if outputs <= inputs <= 8192 else 2048, 4, 1)

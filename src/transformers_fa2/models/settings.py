@@ -1,4 +1,4 @@
-"""What `patch` sets. It lives on the modules, so it follows pickles and copies and stays out of saved configs."""
+"""What the config asks for, and what `patch` sets."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ SETTINGS_ATTRIBUTE = "_fa2_settings"
 
 @dataclass(frozen=True)
 class Settings:
+    """They live on the modules, so they follow pickles and copies and stay out of saved configs."""
+
     backend: Backend = "auto"
     keep_padding: bool | None = None
     cuda_graphs: bool = True
@@ -32,3 +34,9 @@ def settings_of(module: nn.Module) -> Settings:
 
 def is_flash(config: PreTrainedConfig) -> bool:
     return config._attn_implementation in FLASH_NAMES
+
+
+def has_moving_frequencies(config: PreTrainedConfig) -> bool:
+    """Whether RoPE takes its frequencies from the batch's highest position."""
+    kind = config.rope_parameters["rope_type"]
+    return "dynamic" in kind or kind == "longrope"
