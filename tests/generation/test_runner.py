@@ -9,7 +9,7 @@ import torch
 from tests.model_tester import random_ids
 from tests.models.llama import test_modeling_llama
 from transformers_fa2 import patch
-from transformers_fa2.generation import runner
+from transformers_fa2.generation import Runner, runner
 from transformers_fa2.generation.graphs import bucket
 
 
@@ -39,10 +39,10 @@ class RunnerTest(unittest.TestCase):
         model.lm_head.register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape))
         with (
             mock.patch.object(runner, "CHUNK_TOKENS", 20),
-            mock.patch.object(runner, "_run_layers", wraps=runner._run_layers) as run_layers,
+            mock.patch.object(Runner, "_run_layers", autospec=True, side_effect=Runner._run_layers) as run_layers,
         ):
             model.generate(random_ids(5, 10), max_new_tokens=1)
-        self.assertEqual([len(call.args[3]) for call in run_layers.call_args_list], [20, 20, 10])
+        self.assertEqual([len(call.args[2]) for call in run_layers.call_args_list], [20, 20, 10])
         self.assertEqual(shapes, [torch.Size([5, 1, 64])])
 
     def test_buckets(self):

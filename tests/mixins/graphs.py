@@ -16,7 +16,7 @@ from tests.model_tester import Models, random_ids
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu
 from transformers_fa2 import FlashCache, describe, patch
 from transformers_fa2.compat import CACHE
-from transformers_fa2.generation import graphs, graphs_of, runner
+from transformers_fa2.generation import Runner, graphs, graphs_of
 
 
 def scale_in_place(model):
@@ -106,7 +106,7 @@ class GraphTesterMixin:
 
     @parameterized.expand([(KeyboardInterrupt,), (torch.OutOfMemoryError,)])
     def test_generate_after_a_failure(self, error):
-        models, input_ids, run_layers = self.models(), random_ids(1, 6), runner._run_layers
+        models, input_ids, run_layers = self.models(), random_ids(1, 6), Runner._run_layers
         for failing_call in (2, 4):  # in the prefill's second chunk, and in a decode step
             cache, calls = FlashCache(models.ours.config), iter(range(1, 99))
 
@@ -116,7 +116,7 @@ class GraphTesterMixin:
                     raise error
                 return hidden
 
-            with mock.patch.object(runner, "_run_layers", run_then_fail), self.assertRaises(error):
+            with mock.patch.object(Runner, "_run_layers", run_then_fail), self.assertRaises(error):
                 models.ours.generate(input_ids, max_new_tokens=4, prefill_chunk_size=3, **{CACHE: cache})
             self.assertEqual(cache.get_seq_length(), 0 if failing_call == 2 else 7)
         cache.crop(-1)

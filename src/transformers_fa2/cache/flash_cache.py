@@ -111,11 +111,11 @@ class FlashCache(Cache):
             raise ValueError(f"dtype must be one of {', '.join(map(str, STORAGE_TYPES))}, not {dtype}.")
         count = config.get_text_config(decoder=True).num_hidden_layers
         self.store = Store(count, max_batch_size, max_cache_len, dtype)
-        self.session: Any = None  # of the `generate` call that is using this cache
+        self.runner: Any = None  # of the `generate` call that is using this cache
         super().__init__(layers=[FlashLayer(self.store, index) for index in range(count)])
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"session": None}
+        return self.__dict__ | {"runner": None}
 
     @property
     def lengths(self) -> list[int]:

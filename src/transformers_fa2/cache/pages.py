@@ -28,7 +28,7 @@ class PageTable:
 
     def __init__(self, rows: int) -> None:
         self._set(np.full((rows, 1), -1, dtype=np.int32))
-        self._may_share = False
+        self.may_share = False
 
     def _set(self, entries: NDArray[np.int32]) -> None:
         self._entries = entries
@@ -57,7 +57,7 @@ class PageTable:
 
     def select(self, rows: Counts) -> None:
         self._set(self._entries[rows])
-        self._may_share = True
+        self.may_share = True
 
     def free_pages(self, capacity: int) -> Counts:
         return np.flatnonzero(np.bincount(self._entries[self._entries >= 0], minlength=capacity) == 0)
@@ -68,7 +68,7 @@ class PageTable:
             self._set(np.pad(self._entries, ((0, 0), (0, short)), constant_values=-1))
         written = self.covering(begin, end)
         lacking = written & (self._entries < 0)
-        if self._may_share:
+        if self.may_share:
             # Of the rows that share a page, one that does not write to it keeps it, or else the first.
             rows, numbers = np.nonzero(written & ~lacking)
             pages = self._entries[rows, numbers]

@@ -5,6 +5,7 @@ step. Every limit is checked before the first write, and `roll_back` undoes a pa
 """
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,6 +43,7 @@ class Store:
         # For each layer (2, capacity, PAGE_SIZE, kv_heads, head_dim): keys and values. Made by its first write.
         self.pools: list[Tensor | None] = [None] * layers
         self.capacity = 0
+        self._addresses: Counts | None = None
         self.reach = -1  # how many earlier tokens a query sees, or -1 for all
         self.final_columns: int | None = None  # where `generate` will stop at the latest, to bound the growth
         self.reset()
@@ -68,12 +70,11 @@ class Store:
             raise ValueError(f"The cache holds {len(self.rows)} rows, but the batch has {count}.")
         self._check_rows(count)
         rows = self.rows if self.rows.columns else Rows.empty(count)
-        needed = int((rows.lengths + real.sum(1)).max())
-        if self.max_length is not None and needed > self.max_length:
+        if self.max_length is not None and (needed := (rows.lengths + real.sum(1)).max()) > self.max_length:
             raise ValueError(
                 f"The cache has room for max_cache_len={self.max_length} tokens a row, but {needed} are needed."
             )
-        if not rows.holds_window(reach):
+        if reach != self.reach and not rows.holds_window(reach):
             raise ValueError("The cache has let go of tokens that this model still attends to.")
         if not rows.columns:
             self.table, self.recorded = PageTable(count), None if self.recorded is None else rows.lengths
@@ -91,9 +92,8 @@ class Store:
             )
             newest = after if self.recorded is None else np.minimum(after, self.recorded)
             first = np.maximum(first, (newest - self.reach - SLACK) // PAGE_SIZE * PAGE_SIZE)
-        lacking = self.table.lacking(np.maximum(before, first), after)
-        if lacking.any():
-            self._give_pages(lacking, after)
+        if self.table.may_share or (pages_for(after) > pages_for(before)).any():  # few decode steps start a page
+            self._give_pages(self.table.lacking(np.maximum(before, first), after), after)
         self.rows = replace(self.rows, lengths=after, first=first)
         rows, tokens = token_ranges(before, after)
         self.step = Step(before, counts, np.where(tokens >= first[rows], self.table.slots(rows, tokens), -1))
@@ -136,6 +136,8 @@ class Store:
 
     def _give_pages(self, entries: Flags, lengths: Counts) -> None:
         shared = self.table.pages(entries)
+        if not len(shared):
+            return
         free = self.table.free_pages(self.capacity)
         if len(free) < len(shared):
             self._grow(self.capacity - len(free) + len(shared), lengths)
@@ -170,20 +172,33 @@ class Store:
             if pool is not None and pool.shape[1] < capacity:
                 grown = _new_pool(capacity, pool.shape[3:], pool.dtype, pool.device)
                 grown[:, : pool.shape[1]] = pool
-                self.pools[layer] = grown
+                self._set_pool(layer, grown)
         self.capacity = capacity
 
     def pool(self, layer: int, heads: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """The layer's pages, for keys whose last two sizes are `heads`."""
         pool = self.pools[layer]
         if pool is None:
-            pool = self.pools[layer] = _new_pool(self.capacity, heads, self.dtype or dtype, device)
+            pool = _new_pool(self.capacity, heads, self.dtype or dtype, device)
+            self._set_pool(layer, pool)
         if pool.shape[3:] != heads or pool.device != device:
             raise ValueError(
                 f"The cache holds heads of shape {tuple(pool.shape[3:])} on {pool.device}, but the model has "
                 f"{tuple(heads)} on {device}."
             )
         return pool
+
+    def addresses(self) -> Counts:
+        """Of each layer's keys and of its values, in turn. Every layer must have its pool."""
+        if self._addresses is None:
+            self._addresses = np.array([part.data_ptr() for pool in self.pools if pool is not None for part in pool])
+        return self._addresses
+
+    def _set_pool(self, layer: int, pool: Tensor) -> None:
+        self.pools[layer], self._addresses = pool, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_addresses": None}
 
     def write(self, layer: int, step: Step, keys: Tensor, values: Tensor) -> Tensor:
         """Store the step's `(tokens, kv_heads, head_dim)` keys and values, and return the layer's pages."""

@@ -2,6 +2,6 @@
 
 from .graphs import DecodeGraphs, graphs_of
 from .route import Route, choose_route
-from .runner import Session, run_batch, run_decode_step
+from .runner import Runner
 
-__all__ = ["DecodeGraphs", "Route", "Session", "choose_route", "graphs_of", "run_batch", "run_decode_step"]
+__all__ = ["DecodeGraphs", "Route", "Runner", "choose_route", "graphs_of"]

@@ -17,23 +17,21 @@ class Descriptor:
     def __init__(self, layers: int, rows: int, tokens: int, device: torch.device) -> None:
         self._lengths_at = 2 + 2 * layers
         self._slots_at = self._lengths_at + rows + rows % 2  # 16-byte aligned, or Triton would compile twice
-        self._values = torch.empty(self._slots_at + tokens, dtype=torch.int64, device=device)
+        self._size = self._slots_at + tokens
+        self._values = torch.empty(self._size, dtype=torch.int64, device=device)
         self.table = self._values[:2]
         self.lengths = self._values[self._lengths_at : self._lengths_at + rows]
         self.slots = self._values[self._slots_at :]
 
     def pools(self, layer: int) -> tuple[Tensor, Tensor]:
-        return self._values[2 + 2 * layer :][:1], self._values[3 + 2 * layer :][:1]
+        return self._values[2 + 2 * layer], self._values[3 + 2 * layer]
 
     def load(self, store: Store, step: Step) -> None:
         """Rows and tokens beyond the step's get no keys and no slot."""
         table = store.table.on(self._values.device)
-        addresses = [table.data_ptr(), table.stride(0)]
-        for pool in store.pools:
-            assert pool is not None
-            addresses += pool.data_ptr(), pool.data_ptr() + pool.nbytes // 2
-        values = np.zeros(len(self._values), dtype=np.int64)
-        values[: self._lengths_at] = addresses
+        values = np.zeros(self._size, dtype=np.int64)
+        values[:2] = table.data_ptr(), table.stride(0)
+        values[2 : self._lengths_at] = store.addresses()
         values[self._lengths_at :][: len(step.counts)] = step.before + step.counts
         values[self._slots_at :] = -1
         values[self._slots_at :][: len(step.slots)] = step.slots

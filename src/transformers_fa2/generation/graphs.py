@@ -42,7 +42,7 @@ class DecodeGraphs:
         self.lock = threading.RLock()
         self.capture_seconds = 0.0
         self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
-        self._last_stream: torch.cuda.Stream | None = None
+        self._last_stream: torch.Stream | None = None
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -54,9 +54,9 @@ class DecodeGraphs:
     @contextlib.contextmanager
     def turn(self, device: torch.device) -> Iterator[None]:
         """Sole use of the graphs, ordered on the device after the last use, whichever stream that was on."""
-        with self.lock, torch.cuda.device(device):
-            stream, last = torch.cuda.current_stream(), self._last_stream
-            if last is not None and last.device != device:
+        with self.lock, torch.cuda.device(device.index):
+            stream, last = torch.accelerator.current_stream(device.index), self._last_stream
+            if last is not None and last.device_index != device.index:
                 self._graphs.clear()
             elif last is not None and last != stream:
                 stream.wait_stream(last)

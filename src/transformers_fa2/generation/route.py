@@ -1,20 +1,14 @@
 """How far a model can leave the stock forward. Each stage needs the one before it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..models import Backbone, FlashAttention2
 from ..models.plain import why_not_plain
-from ..models.settings import has_moving_frequencies, settings_of
+from ..models.settings import settings_of
 from ..ops.backends import inference_obstacle
-
-# What else decides which kernels a LoRA layer launches.
-_LORA_STATE = ("scaling", "_active_adapter", "merged_adapters")
-_SCALARS = frozenset({bool, int, float, str})
 
 
 @dataclass(frozen=True)
@@ -24,8 +18,6 @@ class Route:
     why_not_chunked: str | None  # our own loop over the layers
     why_not_fused: str | None  # our kernels in place of the layers' code
     why_no_graphs: str | None
-    fingerprint: int = 0  # of all that a graph has baked in
-    weights: tuple[Tensor, ...] = ()  # kept alive, so that a graph never reads freed memory
 
 
 def choose_route(backbone: Backbone, attention: type[FlashAttention2], cache_dtype: torch.dtype | None = None) -> Route:
@@ -35,9 +27,7 @@ def choose_route(backbone: Backbone, attention: type[FlashAttention2], cache_dty
         return Route(reason, reason, reason)
     if reason := _why_not_fused(backbone, cache_dtype):
         return Route(None, reason, reason)
-    if reason := _why_no_graphs(backbone, modules):
-        return Route(None, None, reason)
-    return Route(None, None, None, *fingerprint(backbone))
+    return Route(None, None, _why_no_graphs(backbone, modules))
 
 
 def _why_not_chunked(
@@ -76,25 +66,3 @@ def _why_no_graphs(backbone: Backbone, modules: list[tuple[str, nn.Module]]) -> 
         if module.__dict__.get("lora_variant") or (weight is not None and type(weight) is not nn.Parameter):
             return f"{name} is quantized, or is a LoRA variant such as DoRA"
     return None
-
-
-def fingerprint(backbone: Backbone) -> tuple[int, tuple[Tensor, ...]]:
-    """A hash of the layers' addresses and settings, and their weights. A graph sees a change of values by itself."""
-    facts: list[Any] = []
-    weights = []
-    for module in _captured_modules(backbone):
-        state = module.__dict__
-        facts += type(module), *(item for item in state.items() if type(item[1]) in _SCALARS and item[0] != "training")
-        if "merged_adapters" in state:
-            facts += (repr(state.get(name)) for name in _LORA_STATE)
-        for weight in (*module._parameters.values(), *module._buffers.values()):
-            if weight is not None:
-                facts += weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
-                weights.append(weight.data)
-    return hash((backbone.config.num_hidden_layers, *facts)), tuple(weights)
-
-
-def _captured_modules(backbone: Backbone) -> Iterator[nn.Module]:
-    for name, child in backbone.named_children():
-        if name != "rotary_emb" or not has_moving_frequencies(backbone.config):
-            yield from child.modules()

@@ -70,7 +70,7 @@ def why_rows(backbone: Backbone, attention: type[FlashAttention2]) -> str | None
 
 def _forward(attention: type[FlashAttention2], backbone: Backbone, stock: Method, kwargs: dict[str, Any]) -> Any:
     config, cache = backbone.config, kwargs.get(CACHE)
-    if getattr(cache, "session", None) is None:  # `generate` has seen to it
+    if getattr(cache, "runner", None) is None:  # `generate` has seen to it
         ensure_swapped(backbone, attention)
     pooling, planned, keep = kwargs.pop(POOLING, False), kwargs.pop(PLANNED, None), kwargs.pop(KEEP, 0)
     inputs = model_inputs(kwargs)

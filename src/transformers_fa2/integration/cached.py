@@ -11,22 +11,13 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import ModelOutput
 
-from ..cache import FlashCache, Store
+from ..cache import Store
 from ..cache.pages import Flags
 from ..compat import CACHE
-from ..generation import Session, choose_route, run_batch, run_decode_step
+from ..generation import Runner
 from ..models import Backbone, FlashAttention2
 from ..models.paged import PagedAttention
 from ..models.plan import Plan, wants_weights
-
-
-def new_session(backbone: Backbone, attention: type[FlashAttention2], cache: FlashCache) -> Session:
-    if len(cache.layers) != backbone.config.num_hidden_layers:
-        raise ValueError(
-            f"The cache has {len(cache.layers)} layers, but the model has {backbone.config.num_hidden_layers}."
-        )
-    pool = cache.store.pools[0]
-    return Session(choose_route(backbone, attention, cache.store.dtype if pool is None else pool.dtype))
 
 
 @torch.compiler.disable
@@ -41,17 +32,17 @@ def forward_over_pages(
 ) -> ModelOutput:
     """`keep` is how many last columns the caller needs, 0 for all. None asks for the stock forward."""
     cache, config = kwargs[CACHE], backbone.config
-    store, session = cache.store, cache.session or new_session(backbone, attention, cache)
+    store, runner = cache.store, cache.runner or Runner(backbone, attention, cache.store)
     states = kwargs.get("output_hidden_states", config.output_hidden_states)
     wants_more = wants_weights(config, kwargs) or (states is not None and states is not False)
-    is_fast = not (keep is None or wants_more or torch.is_grad_enabled() or session.route.why_not_chunked)
+    is_fast = not (keep is None or wants_more or torch.is_grad_enabled() or runner.route.why_not_chunked)
 
-    if is_fast and session.has_checked_inputs and _is_one_more_column(store, inputs, kwargs.get("attention_mask")):
+    if is_fast and runner.has_checked_inputs and _is_one_more_column(store, inputs, kwargs.get("attention_mask")):
         positions = kwargs.get("position_ids")
         if positions is None:
             positions = torch.full((1, 1), store.rows.columns, device=inputs.device)
         with _appending(store, np.ones((len(inputs), 1), dtype=bool), store.reach):
-            hidden = run_decode_step(backbone, session, store, inputs, positions)
+            hidden = runner.run_decode_step(inputs, positions)
         return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache})
 
     plan = make_plan()
@@ -59,9 +50,9 @@ def forward_over_pages(
     real = batch.real_columns()[:, batch.past :].numpy()
     with _appending(store, real, plan.left):
         if is_fast and plan.reads_pages and plan.right == 0 and not batch.is_packed:
-            hidden = run_batch(backbone, session, store, plan, inputs, keep or 0)
+            hidden = runner.run_batch(batch, inputs, keep or 0)
             plan.leave_history(cache)
-            session.has_checked_inputs = True
+            runner.has_checked_inputs = True
             return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache})
         paged = PagedAttention(store, store.advance(real.sum(1)), batch.offsets if batch.is_packed else None)
         return run_stock(replace(plan, paged=paged) if plan.reads_pages else plan)

@@ -35,14 +35,9 @@ def install_shared() -> None:
 
 
 def _choose_graphs(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:
-    """Only the fused GPU kernels leave the offsets on the device, as a CUDA graph needs.
-
-    Under a window the stock cache is a ring, and stock runs a step twice when it captures it: the second run would read
-    what the first has overwritten.
-    """
+    """Only the fused GPU kernels leave the offsets on the device, as a CUDA graph needs."""
     head_dim = model.base_model.layers[0].self_attn.head_dim
-    syncs = gpu_obstacle(model.device, model.dtype, head_dim) or settings_of(model.base_model).backend == "flash_attn"
-    if syncs or getattr(model.config, "sliding_window", None):
+    if gpu_obstacle(model.device, model.dtype, head_dim) or settings_of(model.base_model).backend == "flash_attn":
         config = copy.copy(kwargs.get("continuous_batching_config") or ContinuousBatchingConfig())
         config.use_cuda_graph = False
         kwargs["continuous_batching_config"] = config

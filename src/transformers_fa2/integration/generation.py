@@ -16,11 +16,11 @@ from transformers.masking_utils import create_masks_for_generate
 
 from ..cache import FlashCache
 from ..compat import CACHE
+from ..generation import Runner
 from ..generation.alignment import Alignment
 from ..models import FlashAttention2
 from ..models.history import last_real_column
 from ..models.settings import has_moving_frequencies, is_flash
-from .cached import new_session
 from .swapping import ensure_swapped
 from .wrapping import Method, wrap_flash
 
@@ -41,8 +41,8 @@ def install_shared() -> None:
 
     @functools.wraps(stock)
     def is_supported(device: torch.device, cache: Cache | None, *args: Any, **kwargs: Any) -> bool:
-        if isinstance(cache, FlashCache) and cache.session is not None:
-            return cache.session.defers_stop and device.type == "cuda"
+        if isinstance(cache, FlashCache) and cache.runner is not None:
+            return cache.runner.defers_stop and device.type == "cuda"
         return stock(device, cache, *args, **kwargs)
 
     generation_utils.DeferredStopCheck.is_supported = staticmethod(is_supported)
@@ -95,7 +95,7 @@ def _decoding_loop(
 
     callers_cache = cache if is_users else None
     try:
-        with _session(attention, model, kwargs, chunk_columns, width):
+        with _running(attention, model, kwargs, chunk_columns, width):
             output = stock(**kwargs)
         callers_cache = callers_cache if isinstance(output, Tensor) else output.get(CACHE)
     finally:
@@ -140,7 +140,7 @@ def _crop_to_prompt(cache: Cache | None, mask: Tensor | None, width: int, first_
 
 
 @contextlib.contextmanager
-def _session(
+def _running(
     attention: type[FlashAttention2],
     model: PreTrainedModel,
     kwargs: dict[str, Any],
@@ -152,25 +152,25 @@ def _session(
         yield
         return
     ensure_swapped(backbone, attention)
-    session, store = new_session(backbone, attention, cache), cache.store
+    runner, store = Runner(backbone, attention, cache.store), cache.store
     rows, prompt_ids = kwargs["input_ids"].shape
-    if chunk_columns and not session.route.why_not_chunked:
-        session.chunk_tokens, config.prefill_chunk_size = chunk_columns * rows, None
+    if chunk_columns and not runner.route.why_not_chunked:
+        runner.chunk_tokens, config.prefill_chunk_size = chunk_columns * rows, None
     final_columns = width + config.max_length - prompt_ids - 1
     # The late check runs one step too many. A user's own callbacks would see it, and a full cache would raise.
     callbacks = [*kwargs["logits_processor"], *kwargs["stopping_criteria"]]
-    session.defers_stop = (
-        session.route.why_no_graphs is None
+    runner.defers_stop = (
+        runner.route.why_no_graphs is None
         and not (config.is_assistant or kwargs.get("synced_gpus"))
         and (store.max_length is None or final_columns <= store.max_length)
         and all(type(callback).__module__.startswith("transformers.") for callback in callbacks)
         and not any(isinstance(callback, PrefixConstrainedLogitsProcessor) for callback in callbacks)
     )
-    cache.session, store.final_columns = session, None if config.is_assistant else final_columns
+    cache.runner, store.final_columns = runner, None if config.is_assistant else final_columns
     try:
         yield
     finally:
-        cache.session = store.final_columns = None
+        cache.runner = store.final_columns = None
         if not config.is_assistant:
             store.recorded = None
 
