@@ -301,6 +301,15 @@ class WindowTesterMixin:
     def test_window_in_generate_batch(self):
         self.check_generate_batch(self.windowed_models())
 
+    @parameterized.expand([("flash",), ("sliding",)])
+    def test_window_with_the_whole_prompt_cached(self, kind):
+        models, mask, input_ids = self.windowed_models(), tensor([[1] * 150, [1] * 9 + [0] * 141]), random_ids(2, 150)
+        cache = self.cached_prefix(models.ours, input_ids, mask, self.cache(kind, models.ours.config))
+        self.check_generation(models, mask, 2, input_ids, **{CACHE: cache})
+
+    def test_window_in_a_second_turn(self):
+        self.check_second_turn(self.windowed_models(), 200, 140 if ON_GPU or self.backend == "torch" else 2)
+
     def test_window_bounds_the_flash_cache(self):
         models, mask = self.windowed_models(), [[1] * 400]
         new_tokens = 300 if ON_GPU or self.dtype == torch.float32 else 3

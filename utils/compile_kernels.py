@@ -14,24 +14,30 @@ import triton
 from offline import compiling_for, registers_and_stack
 
 from transformers_fa2 import kernels
+from transformers_fa2.kernels import tiles
 from transformers_fa2.kernels.attention import Attention, strides
 from transformers_fa2.kernels.decode import Keys, decode
+from transformers_fa2.kernels.hopper.attention import HopperAttention
 from transformers_fa2.kernels.linear import streamed_linear
 from transformers_fa2.kernels.pointwise import activation, norm
 from transformers_fa2.kernels.rotary import rotate_append
-from transformers_fa2.kernels.tiles import streams_weights
 
 # The most that one block may have, by compute capability.
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
 
 
-def attention(head_dim, dtype, packed, dropout):
+def attention(head_dim, dtype, packed, dropout, launcher_class=Attention):
     q = torch.zeros(1, 32, 8, head_dim, dtype=dtype)
     offsets = torch.tensor([0, 32], dtype=torch.int32) if packed else None
     seed = torch.zeros(2, dtype=torch.int64) if dropout else None
-    launcher = Attention(q, q[:, :, :2], q[:, :, :2], offsets, offsets, (-1, 0), 1.0, 0.1 * dropout, seed)
+    launcher = launcher_class(q, q[:, :, :2], q[:, :, :2], offsets, offsets, (-1, 0), 1.0, 0.1 * dropout, seed)
     out, lse = launcher.forward()
     launcher.backward(out, out, lse)
+
+
+def hopper_attention(head_dim, dtype, packed):
+    if tiles.is_hopper(torch.device("cpu")):
+        attention(head_dim, dtype, packed, False, HopperAttention)
 
 
 def decoding(head_dim, dtype, queries, page_size, indirect):
@@ -42,7 +48,7 @@ def decoding(head_dim, dtype, queries, page_size, indirect):
 
 
 def fused_layer(tokens, dtype, has_biases):
-    tokens = tokens if streams_weights(torch.device("cpu"), tokens, [1024, 1024]) else 1
+    tokens = tokens if tiles.streams_weights(torch.device("cpu"), tokens, [1024, 1024]) else 1
     x, weight = torch.zeros(tokens, 4096, dtype=dtype), torch.zeros(1024, 4096, dtype=dtype)
     bias = x[0] if has_biases else None
     streamed_linear(x, [weight, weight[:256], weight[:256]], [bias] * 3, rms_norm=(x[0], 1e-5) if tokens == 1 else None)
@@ -60,6 +66,9 @@ CASES = [
     (attention, 128, torch.bfloat16, True, False),
     (attention, 256, torch.bfloat16, True, False),
     (attention, 80, torch.float16, True, True),
+    (hopper_attention, 64, torch.float16, True),
+    (hopper_attention, 96, torch.bfloat16, False),
+    (hopper_attention, 128, torch.bfloat16, True),
     (decoding, 128, torch.bfloat16, 1, 64, True),
     (decoding, 80, torch.float16, 9, 16, False),
     (decoding, 256, torch.float16, 9, 0, False),
@@ -79,9 +88,8 @@ def compile_case(capability, case):
 
 
 def kernel_names():
-    modules = (
-        importlib.import_module(f"{kernels.__name__}.{info.name}") for info in pkgutil.iter_modules(kernels.__path__)
-    )
+    found = pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
+    modules = (importlib.import_module(info.name) for info in found)
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 

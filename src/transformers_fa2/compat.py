@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from transformers import Cache, modeling_utils
+from transformers import Cache, DynamicLayer, modeling_utils
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.models.llama.modeling_llama import LlamaModel
 
@@ -36,6 +36,14 @@ def update_cache(
 ) -> tuple[Tensor, Tensor]:
     """Call `cache.update` as the stock attention does: newer releases hand over its keywords."""
     return cache.update(keys, values, layer, **({"kwargs": kwargs} if CACHE == "cache" else {}))
+
+
+def empty_cache(cache: Cache) -> None:
+    """In 5.17 `reset` fills a dynamic layer with zeros, and leaves its length."""
+    cache.reset()
+    for layer in cache.layers:
+        if isinstance(layer, DynamicLayer):
+            layer.keys, layer.values, layer.is_initialized = None, None, False
 
 
 def continuous_cache(kwargs: dict[str, Any]) -> PagedAttentionCache | None:

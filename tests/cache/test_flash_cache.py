@@ -7,7 +7,7 @@ import unittest
 import numpy as np
 import torch
 from parameterized import parameterized
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 from tests.model_tester import random_ids
 from tests.models.llama import test_modeling_llama
@@ -95,6 +95,14 @@ class FlashCacheTest(unittest.TestCase):
     def test_bad_argument(self, kwargs):
         with self.assertRaisesRegex(ValueError, next(iter(kwargs))):
             FlashCache(CONFIG, **kwargs)
+
+    def test_it_converts_to_a_dynamic_cache_and_cannot_be_edited(self):
+        cache = FlashCache(CONFIG)
+        append(cache, np.array([[0, 7, 8]]))
+        self.assertEqual(DynamicCache(cache).layers[1].keys.flatten().tolist(), [0, 7, 8])
+        self.assertEqual(cache.layers[0].dtype, torch.float64)
+        with self.assertRaisesRegex(AttributeError, 'cache_implementation="dynamic"'):
+            cache.layers[0].keys = cache.layers[0].keys[:, :, :1]
 
     def test_a_stock_model_can_use_it(self):
         model, prompt = test_modeling_llama.LlamaModelTester().eager_model(), random_ids(2, 4)

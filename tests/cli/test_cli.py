@@ -32,7 +32,8 @@ class CommandTest(unittest.TestCase):
         cls.model.save_pretrained(cls.folder)
         words = Tokenizer(models.WordLevel({f"▁w{index}": index for index in range(VOCAB_SIZE)}, unk_token="▁w0"))
         words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-        template = "{% for turn in messages %}w3 {{ turn.content }} {% endfor %}w4"
+        check = "{% if messages[0].role == 'x' %}{{ raise_exception('no such role') }}{% endif %}"
+        template = check + "{% for turn in messages %}w3 {{ turn.content }} {% endfor %}w4"
         PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(cls.folder)
 
     def generate(self, *arguments, stdin=None):
@@ -85,6 +86,10 @@ class CommandTest(unittest.TestCase):
         self.assert_one_line(self.generate("--input-format", "jsonl", stdin='"w5"\n{w6'), "line 2: not JSON")
         self.assert_one_line(self.generate(stdin="\n"), "holds no prompt")
         self.assert_one_line(self.generate("w5", ""), "prompt 2 is empty")
+        self.assert_one_line(self.generate("--input-format", "jsonl", stdin='"\\ud83d"'), "prompt 1: 'utf-8' codec")
+        self.assert_one_line(
+            self.generate("--input-format", "jsonl", stdin='[{"role": "x", "content": ""}]'), "no such role"
+        )
         self.assert_one_line(self.generate("w5 " * 300), "limit is 256")
         self.assert_one_line(self.generate("w5", "--device", "nowhere"), "cannot use the device")
         self.assert_one_line(run("bench", "generate", "--case", "nothing"), "unknown case nothing")

@@ -1,6 +1,7 @@
 """Hooks, replaced code, adapters and mixed types."""
 
 import copy
+import functools
 import tempfile
 from unittest import mock
 
@@ -51,10 +52,9 @@ class AdapterTesterMixin:
         return model.eval()
 
     def rows_seen_by_the_mlp(self, model):
-        mlp = type(model.get_decoder().layers[0].mlp)
-        with mock.patch.object(mlp, "forward", autospec=True, side_effect=mlp.forward) as forward:
+        with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
             model(input_ids=random_ids(2, 5), attention_mask=tensor(LEFT))
-        return tuple(forward.call_args.args[1].shape[:2])
+        return tuple(linear.call_args_list[-2].args[0].shape[:2])  # the last is the head's
 
     def test_plain_layers_see_only_real_tokens(self):
         model = self.models().ours
@@ -92,6 +92,14 @@ class AdapterTesterMixin:
         patch(models.ours, backend=self.backend)
         self.check_left_padded(models)
         self.check_steps(models, [[0, 1, 1, 1]], [4], self.cache("static", eager.config))
+
+    def test_forward_replaced_on_a_class(self):
+        models = self.models()
+        mlp = type(models.ours.model.layers[0].mlp)
+        replacement = functools.wraps(mlp.forward)(lambda *args, forward=mlp.forward: steer(None, None, forward(*args)))
+        self.enterContext(mock.patch.object(mlp, "forward", replacement))
+        self.check_left_padded(models)
+        self.assertIn(f"in chunks: off, because the forward of {mlp.__name__} has been replaced", describe(models.ours))
 
     def test_unknown_layer_class(self):
         models = self.models()
@@ -174,6 +182,14 @@ class AdapterTesterMixin:
                 module.float()
         ours.model.rotary_emb.register_forward_hook(lambda module, args, output: tuple(t.float() for t in output))
         self.check_runs_in_half(ours, in_type(eager, self.half), eager)
+
+    def test_generate_with_fp32_norms_under_autocast(self):
+        models = self.tester.models(self.backend, self.half)
+        for model in models[:2]:
+            for name, parameter in model.named_parameters():
+                parameter.data = parameter.data.float() if "norm" in name else parameter.data
+        with torch.autocast(DEVICE.type, self.half):
+            self.check_generation(models, LEFT, 2)
 
     def test_dora_in_fp32_on_keys_and_values(self):
         eager = self.lora_model(use_dora=True, target_modules=self.tester.lora_targets[-2:])

@@ -64,6 +64,11 @@ class CacheTesterMixin:
             model(input_ids[:, 5:], mask, labels=input_ids[:, 5:], **{CACHE: cache}).loss.backward()
         models.assert_gradients_match()
 
+        cache = FlashCache(models.ours.config)
+        models.ours(input_ids[:, :5], **{CACHE: cache})
+        with self.assertRaisesRegex(RuntimeError, "no gradient back to earlier passes"):
+            models.ours(input_ids[:, 5:], **{CACHE: cache}).logits.sum().backward()
+
     @torch.no_grad()
     def test_flash_cache_knows_its_padding_and_obeys_a_narrower_mask(self):
         models, input_ids = self.models(), random_ids(1, 6)

@@ -15,6 +15,7 @@ from tests.model_tester import Models, random_ids, tensor
 from tests.testing_utils import largest_error
 from transformers_fa2 import FlashCache
 from transformers_fa2.compat import CACHE
+from transformers_fa2.generation import Runner
 
 LEFT = [[1, 1, 1, 1, 1], [0, 0, 0, 1, 1]]
 RIGHT = [[1, 1, 0, 0, 0], [0, 1, 1, 1, 0], [1, 1, 1, 1, 1]]
@@ -109,6 +110,11 @@ class GenerationTesterMixin:
             weights.transpose(1, 2)[text_mask > 0], lambda m: stock(m).attentions[1].transpose(1, 2)[text_mask > 0]
         )
 
+    def test_generate_without_a_cache_returns_every_step_in_the_prompts_columns(self):
+        output = self.check_generation(self.models(), RIGHT, 2, use_cache=False, output_hidden_states=True)
+        for step in output.hidden_states:
+            self.assertEqual(step[1][:, :5].any(2).tolist(), (tensor(RIGHT) > 0).tolist())
+
     def test_generate_shows_processors_each_row_as_alone(self):
         seen, mask = [], tensor(RIGHT)
         input_ids = random_ids(3, 5) * mask
@@ -179,7 +185,9 @@ class GenerationTesterMixin:
         with torch.no_grad():
             return model(input_ids, mask, (mask.cumsum(1) - 1).clamp(min=0), **{CACHE: cache})[CACHE]
 
-    @parameterized.expand(itertools.product((FlashCache, lambda config: DynamicCache()), (3, 5)))
+    @parameterized.expand(
+        itertools.product((FlashCache, lambda config: DynamicCache(), lambda config: StaticCache(config, 32)), (3, 5))
+    )
     def test_generate_from_a_cached_prompt(self, new_cache, cached):
         models, mask, input_ids = self.models(), tensor(RIGHT), random_ids(3, 5)
         cache = self.cached_prefix(models.ours, input_ids[:, :cached], mask[:, :cached], new_cache(models.ours.config))
@@ -200,6 +208,39 @@ class GenerationTesterMixin:
         text = torch.cat((first.sequences, random_ids(3, 2, seed=2)), dim=1)
         mask = torch.cat((F.pad(mask, (0, 2), value=1), tensor([[1, 1], [1, 0], [0, 0]])), dim=1)
         self.check_generation(models, mask, 2, text, **{CACHE: first[CACHE]})
+
+    def check_second_turn(self, models, length, ended_early_by):
+        """The caller masks the pads that followed the end of one row, though the cache has them."""
+        first = models.ours.generate(random_ids(2, length), max_new_tokens=ended_early_by + 1, **DETAILS)
+        text = torch.cat((first.sequences, random_ids(2, 2, seed=1)), dim=1)
+        mask = torch.ones_like(text)
+        mask[1, length + 1 : -2] = 0
+        with mock.patch.object(Runner, "run_decode_step", autospec=True, side_effect=Runner.run_decode_step) as step:
+            self.check_generation(models, mask, 2, text, **{CACHE: first[CACHE]})
+        self.assertEqual(step.call_count, 1)
+
+    def test_generate_a_second_turn(self):
+        self.check_second_turn(self.models(), 3, 3)
+
+    def test_generate_with_a_hook_that_edits_the_mask(self):
+        models, input_ids = self.models(), random_ids(1, 6)
+
+        def hide_some(module, args, kwargs):
+            if past := kwargs[CACHE].get_seq_length():
+                kwargs["attention_mask"] = tensor([[1, 0, 0] + [1] * (past - 2)])
+
+        def forced_logits(model):
+            with model.register_forward_pre_hook(hide_some, with_kwargs=True):
+                output = model.generate(input_ids, max_new_tokens=3, prefix_allowed_tokens_fn=lambda *_: [5], **DETAILS)
+            return torch.stack(output.logits)
+
+        models.assert_same_as_stock(forced_logits)
+
+    def test_generate_from_a_selected_row_of_a_padded_cache(self):
+        models, input_ids = self.models(), random_ids(2, 7)
+        cache = self.cached_prefix(models.ours, input_ids[:, :5], tensor(LEFT), DynamicCache())
+        cache.batch_select_indices(tensor([0]))
+        self.check_generation(models, [[1] * 7], 2, input_ids[:1], **{CACHE: cache})
 
     def test_generate_from_copies_of_a_shared_prefix(self):
         models, input_ids, mask = self.models(), random_ids(1, 6), tensor([[1] * 6])

@@ -170,3 +170,5 @@ class GraphTesterMixin:
         models = self.models(max_position_embeddings=4096)
         self.check_generation(models, [[1] * 2100] + [[0] * 2090 + [1] * 10] * 4)
         self.check_generation(models, [[1] * 3] * 70, 2)
+        wide_heads = self.models(hidden_size=256, max_position_embeddings=4096)
+        self.check_generation(wide_heads, [[1] * 2000, [0] * 1300 + [1] * 700], prefill_chunk_size=350)

@@ -1,6 +1,7 @@
 """The public attention functions against the definition, on every back end."""
 
 import functools
+import math
 import os
 import random
 import unittest
@@ -17,8 +18,16 @@ from tests.ops.reference import (
     reference_attention,
     with_gradients,
 )
-from tests.testing_utils import DEVICE, ON_GPU, assert_as_accurate, on_every_backend, skip_in_reference_mode
+from tests.testing_utils import (
+    DEVICE,
+    ON_GPU,
+    assert_as_accurate,
+    on_every_backend,
+    require_hopper,
+    skip_in_reference_mode,
+)
 from transformers_fa2 import flash_attn_func, flash_attn_varlen_func
+from transformers_fa2.ops.attention import with_triton
 
 MASKS = [
     ("full", {}),
@@ -30,16 +39,20 @@ MASKS = [
 ]
 
 
-@on_every_backend
-class AttentionTest(unittest.TestCase):
+class AttentionTesterMixin:
+    head_dim = 32
+
+    def states(self, q_tokens, k_tokens, heads=2, kv_heads=1, head_dim=None):
+        return random_states(q_tokens, k_tokens, self.dtype, heads, kv_heads, head_dim or self.head_dim)
+
     def varlen(self, q_lengths, k_lengths, **options):
         if "window_size" in options:
             skip_in_reference_mode(self)
         layout = offsets(q_lengths), offsets(k_lengths), max(q_lengths), max(k_lengths)
         return lambda q, k, v: flash_attn_varlen_func(q, k, v, *layout, backend=self.backend, **options)
 
-    def check(self, q_lengths, k_lengths, heads=2, kv_heads=1, head_dim=32, **options):
-        states = random_states([sum(q_lengths)], [sum(k_lengths)], self.dtype, heads, kv_heads, head_dim)
+    def check(self, q_lengths, k_lengths, heads=2, kv_heads=1, head_dim=None, **options):
+        states = self.states([sum(q_lengths)], [sum(k_lengths)], heads, kv_heads, head_dim)
         results = with_gradients(self.varlen(q_lengths, k_lengths, **options), *states)
         assert_matches(results, lambda *qkv: packed_reference(*qkv, q_lengths, k_lengths, **options)[0], *states)
 
@@ -85,7 +98,7 @@ class AttentionTest(unittest.TestCase):
     def test_odd_dense(self, _, q_length, k_length, options):
         if "window_size" in options:
             skip_in_reference_mode(self)
-        states = random_states([2, q_length], [2, k_length], self.dtype)
+        states = self.states([2, q_length], [2, k_length])
 
         def reference(*qkv):
             return torch.stack([reference_attention(*row, **options)[0] for row in zip(*qkv, strict=True)])
@@ -96,7 +109,7 @@ class AttentionTest(unittest.TestCase):
     def test_log_sum_exp(self):
         skip_in_reference_mode(self)
         q_lengths, k_lengths = [30, 9], [41, 4]
-        q, k, v, _ = random_states([39], [45], self.dtype)
+        q, k, v, _ = self.states([39], [45])
         out, lse, probabilities = self.varlen(q_lengths, k_lengths, causal=True, return_attn_probs=True)(q, k, v)
         exact = packed_reference(q.double(), k.double(), v.double(), q_lengths, k_lengths, causal=True)[1]
         plain = packed_reference(q, k, v, q_lengths, k_lengths, causal=True)[1]
@@ -104,7 +117,7 @@ class AttentionTest(unittest.TestCase):
         self.assertTrue(torch.equal(lse == torch.inf, exact == torch.inf))
         assert_as_accurate(*(tensor[exact.isfinite()] for tensor in (lse, plain, exact)))
 
-        q, k, v, _ = random_states([2, 7], [2, 11], self.dtype)
+        q, k, v, _ = self.states([2, 7], [2, 11])
         lse = flash_attn_func(q, k, v, return_attn_probs=True, backend=self.backend)[1]
         plain, exact = (
             torch.stack(
@@ -116,7 +129,7 @@ class AttentionTest(unittest.TestCase):
 
     def test_odd_nan_in_neighbours_and_past_the_last_offset(self):
         lengths = [21, 70, 30]
-        states = random_states([160], [160], self.dtype)
+        states = self.states([160], [160])
         clean = [tensor[21:91].clone() for tensor in states]
         for tensor in states:
             tensor[:21] = tensor[91:] = torch.nan
@@ -128,7 +141,7 @@ class AttentionTest(unittest.TestCase):
 
     @parameterized.expand([("no_sequences", [], 4, 4), ("no_queries", [0], 0, 0), ("no_keys", [4], 4, 0)])
     def test_empty(self, _, lengths, q_tokens, k_tokens):
-        states = random_states([q_tokens], [k_tokens], self.dtype)
+        states = self.states([q_tokens], [k_tokens])
         layout = offsets(lengths), offsets([0] * len(lengths)), q_tokens, 0
         results = with_gradients(lambda *qkv: flash_attn_varlen_func(*qkv, *layout, backend=self.backend), *states)
         for result, like in zip(results, (states[0], *states[:3]), strict=True):
@@ -142,7 +155,7 @@ class AttentionTest(unittest.TestCase):
         ]
     )
     def test_odd_strides(self, view, grad_layout, packed):
-        q, k, v, grad = random_states([45], [45], self.dtype, heads=2, kv_heads=2)
+        q, k, v, grad = self.states([45], [45], heads=2, kv_heads=2)
         views = {
             "fused": torch.stack((q, k, v), dim=2).unbind(2),
             "heads_first": [tensor.transpose(0, 1).contiguous().transpose(0, 1) for tensor in (q, k, v)],
@@ -180,7 +193,7 @@ class AttentionTest(unittest.TestCase):
     )
     def test_deterministic_backward(self, switch, packed):
         length = 2000 if ON_GPU else 70
-        states = random_states([length], [length], self.dtype, heads=4, head_dim=64)
+        states = self.states([length], [length], heads=4, head_dim=64)
         options = {"causal": True, "deterministic": switch == "argument"}
         function = self.varlen([length], [length], **options)
         if not packed:
@@ -197,7 +210,54 @@ class AttentionTest(unittest.TestCase):
         if self.backend == "flash_attn":
             self.skipTest("the flash_attn back end reads its offsets on the host")
         torch.compiler.reset()
-        states = random_states([40], [40], self.dtype)
+        states = self.states([40], [40])
         function = self.varlen([13, 27], [13, 27], causal=True)
         results = with_gradients(torch.compile(function, fullgraph=True, backend="aot_eager"), *states)
         assert_matches(results, lambda *qkv: packed_reference(*qkv, [13, 27], [13, 27], causal=True)[0], *states)
+
+
+@on_every_backend
+class AttentionTest(AttentionTesterMixin, unittest.TestCase):
+    pass
+
+
+@require_hopper
+class HopperAttentionTest(AttentionTesterMixin, unittest.TestCase):
+    """The same tests, with enough heads that the Hopper kernels take them."""
+
+    backend, dtype, head_dim = "triton", torch.float16, 128
+
+    def states(self, q_tokens, k_tokens, heads=2, kv_heads=1, head_dim=None):
+        head_dim = head_dim or self.head_dim
+        elements = max(min(math.prod(q_tokens), math.prod(k_tokens)), 1) * kv_heads * head_dim
+        factor = -(-with_triton.HOPPER_MIN_ELEMENTS // elements)
+        return super().states(q_tokens, k_tokens, heads * factor, kv_heads * factor, head_dim)
+
+    def test_these_sizes_run_on_the_hopper_kernels(self):
+        from transformers_fa2.kernels.hopper import attention
+
+        self.check([113, 30], [113, 70], causal=True)
+        with mock.patch.object(attention, "_launch", wraps=attention._launch) as launch:
+            self.check([113, 30], [113, 70], causal=True)
+        self.assertEqual(launch.call_count, 2)
+
+    @parameterized.expand([(64,), (128,)])
+    def test_200_forward_passes_are_bit_identical(self, head_dim):
+        lengths = [1500, 1, 700, 2049]
+        q, k, v, _ = self.states([sum(lengths)], [sum(lengths)], 32, 16, head_dim)
+        function = self.varlen(lengths, lengths, causal=True)
+        first = function(q, k, v)
+        self.assertTrue(torch.stack([(function(q, k, v) == first).all() for _ in range(200)]).all())
+
+    @parameterized.expand([(64, (-1, -1)), (128, (-1, -1)), (128, (700, 0))])
+    def test_odd_many_tiles_for_each_block(self, head_dim, window_size):
+        """Long enough to be folded, with odd and even numbers of tiles, dense and packed."""
+        options = {"causal": True, "window_size": window_size}
+        self.check([3100, 50, 3300], [3100, 70, 3300], 16, 8, head_dim, **options)
+        states = self.states([5, 850], [5, 850], 16, 8, head_dim)
+
+        def reference(*qkv):
+            return torch.stack([reference_attention(*row, **options)[0] for row in zip(*qkv, strict=True)])
+
+        function = functools.partial(flash_attn_func, backend="triton", **options)
+        assert_matches(with_gradients(function, *states), reference, *states)

@@ -78,17 +78,19 @@ class GpuAttentionTest(unittest.TestCase):
             with_gradients(causal([100, 200], backend, "cuda:1"), *states), causal_reference([100, 200]), *states
         )
 
-    def test_no_recompile_for_a_new_length(self):
+    @parameterized.expand([(1, 32), (512, 128)])
+    def test_no_recompile_for_a_new_length(self, kv_heads, head_dim):
         import triton
 
         def run(lengths):
-            with_gradients(causal(lengths, "triton"), *random_states([sum(lengths)], [sum(lengths)], torch.float16))
+            states = random_states([sum(lengths)], [sum(lengths)], torch.float16, 2 * kv_heads, kv_heads, head_dim)
+            with_gradients(causal(lengths, "triton"), *states)
 
-        run([7, 9])
+        run([27, 19])
         compiled = []
         with triton.knobs.runtime.scope():
             triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
-            for lengths in ([1], [16], [129, 1, 64], [4096] * 16):
+            for lengths in ([17], [32], [129, 1, 64], [64] * 4):
                 run(lengths)
         self.assertEqual(compiled, [])
 

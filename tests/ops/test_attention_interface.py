@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from parameterized import parameterized
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.ops.reference import assert_matches, offsets, packed_reference, random_states, with_gradients
 from tests.testing_utils import DEVICE, HAS_FLASH_ATTN, require_triton
@@ -59,6 +60,20 @@ class CustomOpTest(unittest.TestCase):
         results = torch.library.opcheck(torch.ops.transformers_fa2.flash_attn_forward, arguments)
         self.assertEqual(set(results.values()), {"SUCCESS"})
 
+    def test_a_dispatch_mode_sees_both_ops(self):
+        seen = []
+
+        class Recording(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                seen.append(str(function))
+                return function(*args, **kwargs or {})
+
+        states, cu_seqlens = random_states([12], [12], torch.float32), offsets([5, 7])
+        with Recording():
+            with_gradients(lambda *qkv: flash_attn_varlen_func(*qkv, cu_seqlens, cu_seqlens, 7, 7), *states)
+        names = [f"transformers_fa2.flash_attn_{name}.default" for name in ("forward", "backward")]
+        self.assertEqual([name for name in seen if "flash_attn" in name], names)
+
     @parameterized.expand([(True,), (False,)])
     def test_small_pieces(self, fused):
         q_lengths, k_lengths, options = [40, 40, 40, 9], [50, 50, 50, 3], {"window_size": (20, 3)}
@@ -90,10 +105,13 @@ class ChoiceTest(unittest.TestCase):
 
     @parameterized.expand(
         [
-            ((9, 0), {}, with_triton),
+            ((9, 0), {}, with_triton.HOPPER),
+            ((9, 0), {"dropout": True}, with_triton.PORTABLE),
+            ((9, 0), {"head_dim": 256}, with_triton.PORTABLE),
+            ((9, 0), {"suits_hopper": False}, with_triton.PORTABLE),
             ((8, 0), {}, with_builtin_flash),
-            ((8, 0), {"deterministic": True}, with_triton),
-            ((8, 9), {"sequences": 80_000}, with_triton),
+            ((8, 0), {"deterministic": True}, with_triton.PORTABLE),
+            ((8, 9), {"sequences": 80_000}, with_triton.PORTABLE),
             ((9, 0), {"dtype": torch.float32}, per_document),
         ]
     )
@@ -118,6 +136,14 @@ class ChoiceTest(unittest.TestCase):
         self.assertIn(reason, logs.output[0])
         with self.assertRaisesRegex(BackendUnavailableError, reason):
             engines.choose_engine("triton", self.traits)
+
+    def test_an_uncompilable_hopper_kernel_gives_way_to_the_portable_ones(self):
+        self.pose_as((9, 0))
+        with_triton.launch_obstacle.side_effect = lambda hopper, *_: "no Gluon" if hopper else None
+        with self.assertLogs(backends.logger) as logs:
+            for backend in ("auto", "triton"):
+                self.assertIs(engines.choose_engine(backend, self.traits).engine, with_triton.PORTABLE)
+        self.assertEqual(["no Gluon" in line for line in logs.output], [True])
 
 
 class UnavailableTest(unittest.TestCase):

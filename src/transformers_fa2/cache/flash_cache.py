@@ -1,5 +1,6 @@
 """The store behind transformers' cache interface."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -26,14 +27,22 @@ class FlashLayer(CacheLayerMixin):
     def __init__(self, store: Store, index: int) -> None:
         self.store, self.index = store, index
 
-    @property
-    def keys(self) -> Tensor | None:
-        """A copy, `(rows, kv_heads, columns, head_dim)`, with zeros at padding. Under a window, its columns only."""
-        return self._read(0)
+    def _refuse_assignment(self, states: Tensor) -> None:
+        raise AttributeError(
+            'A FlashCache is read-only from outside. To edit a cache, use cache_implementation="dynamic".'
+        )
+
+    # Copies, `(rows, kv_heads, columns, head_dim)`, with zeros at padding. Under a window, its columns only.
+    keys = property(lambda self: self._read(0), _refuse_assignment)
+    values = property(lambda self: self._read(1), _refuse_assignment)
 
     @property
-    def values(self) -> Tensor | None:
-        return self._read(1)
+    def dtype(self) -> torch.dtype | None:
+        return getattr(self.store.pools[self.index], "dtype", self.store.dtype)
+
+    @property
+    def device(self) -> torch.device | None:
+        return getattr(self.store.pools[self.index], "device", None)
 
     def _read(self, part: int) -> Tensor | None:
         rows, reach = self.store.rows, self.store.reach
@@ -116,6 +125,11 @@ class FlashCache(Cache):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"runner": None}
+
+    def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, None]]:
+        """Each layer's keys and values over all columns, as `DynamicCache(cache)` takes them."""
+        for layer in range(len(self.layers)):
+            yield self.store.read(layer, 0, self.store.rows), self.store.read(layer, 1, self.store.rows), None
 
     @property
     def lengths(self) -> list[int]:

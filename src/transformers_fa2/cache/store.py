@@ -4,6 +4,7 @@ A pass calls `open` with its columns, then `advance` for each chunk of its token
 step. Every limit is checked before the first write, and `roll_back` undoes a pass that fails.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -62,6 +63,7 @@ class Store:
         self.new_columns: Flags = self.rows.padded
         self.step: Step | None = None
         self._decoded = 0
+        self._detached_from = math.inf  # the first column whose keys had a gradient, which pages cannot carry
 
     def open(self, real: Flags, reach: int) -> None:
         """Start a pass over new columns. `real` is `(rows, columns)`."""
@@ -115,12 +117,21 @@ class Store:
     def crop(self, columns: int) -> None:
         """Keep the first `columns`."""
         if columns < self.rows.columns:
-            rows = self.rows.cropped(columns)
-            if not rows.holds_window(self.reach):
-                raise ValueError(f"The cache cannot go back to column {columns}: its window has moved on too far.")
-            self._shrink_to(rows)
+            self._go_back(self.rows.cropped(columns))
         if self.recorded is not None:
             self.recorded = self.rows.lengths
+
+    def drop_tails(self, real: Flags) -> None:
+        """Forget the tokens after each row's last one that `real` has, such as the pads of a row that ended early."""
+        held = self.rows.real()
+        kept = held & (real[:, ::-1].cumsum(1)[:, ::-1] > 0)
+        if (kept != held).any():
+            self._go_back(replace(self.rows, padded=kept).cropped(self.rows.columns))
+
+    def _go_back(self, rows: Rows) -> None:
+        if not rows.holds_window(self.reach):
+            raise ValueError("The cache cannot go back that far: its window has moved on.")
+        self._shrink_to(rows)
 
     def select(self, rows: Counts) -> None:
         """Reorder, repeat or drop rows. No page is copied until a row writes to one that it shares."""
@@ -204,6 +215,10 @@ class Store:
         """Store the step's `(tokens, kv_heads, head_dim)` keys and values, and return the layer's pages."""
         pool = self.pool(layer, keys.shape[1:], keys.dtype, keys.device)
         tokens, slots = step.targets(pool.device)
+        for states in (states for states in (keys, values) if states.requires_grad):
+            if self._detached_from < self.before.columns:
+                states.register_hook(_refuse_gradient)
+            self._detached_from = min(self._detached_from, self.before.columns)
         for pages, states in zip(pool, (keys, values), strict=True):
             states = states.detach() if tokens is None else states.detach().index_select(0, tokens)
             pages.flatten(0, 1).index_copy_(0, slots, states.to(pool.dtype))
@@ -222,6 +237,12 @@ class Store:
         targets, slots = upload(torch.from_numpy(places), pool.device)
         states = pool.new_zeros(held.size, *pool.shape[3:]).index_copy_(0, targets, pool[part].flatten(0, 1)[slots])
         return states.unflatten(0, held.shape).transpose(1, 2)
+
+
+def _refuse_gradient(gradient: Tensor) -> None:
+    raise RuntimeError(
+        "A FlashCache carries no gradient back to earlier passes. Fill it under torch.no_grad(), or use a DynamicCache."
+    )
 
 
 def _new_pool(capacity: int, heads: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

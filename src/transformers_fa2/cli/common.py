@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import torch
 import typer
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
@@ -38,11 +37,13 @@ def fail(message: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def reported(context: str) -> Iterator[None]:
+def reported(context: str, *also: type[Exception]) -> Iterator[None]:
     """Turn the errors that a user's input can cause into one line and a nonzero exit."""
     try:
         yield
-    except (OSError, ValueError, SafetensorError, BackendUnavailableError, torch.OutOfMemoryError) as error:
+    except typer.Exit:
+        raise
+    except (OSError, ValueError, BackendUnavailableError, torch.OutOfMemoryError, *also) as error:
         fail(f"{context}: {error}")
 
 
@@ -56,7 +57,7 @@ def find_device(name: str | None = None) -> torch.device:
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    with reported(f"cannot load {name}"):
+    with reported(f"cannot load {name}", Exception):  # a damaged checkpoint can fail in any way
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type not in ATTENTION_CLASSES:
             fail(f"{name} is a {config.model_type} model; the supported ones are {', '.join(ATTENTION_CLASSES)}.")

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import torch
 import typer
+from jinja2 import TemplateError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
@@ -82,13 +83,16 @@ def _read_prompts(arguments: list[str] | None, file: Path | None, form: Format) 
 def _tokenize(tokenizer: Any, config: Any, prompts: list[Prompt], chat: bool) -> list[list[int]]:
     rows = []
     for number, prompt in enumerate(prompts, start=1):
-        if isinstance(prompt, str) and not chat:
-            row = tokenizer(prompt, verbose=False).input_ids
-        elif tokenizer.chat_template is None:
+        is_text = isinstance(prompt, str) and not chat
+        if not is_text and tokenizer.chat_template is None:
             fail("this model's tokenizer has no chat template.")
-        else:
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            row = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True).input_ids
+        with reported(f"cannot tokenize prompt {number}", TemplateError):
+            json.dumps(prompt, ensure_ascii=False).encode()  # names a lone surrogate, where the tokenizer would not
+            if is_text:
+                row = tokenizer(prompt, verbose=False).input_ids
+            else:
+                turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+                row = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True).input_ids
         if not row:
             fail(f"prompt {number} is empty.")
         if len(row) > config.max_position_embeddings and not has_moving_frequencies(config):
@@ -130,7 +134,7 @@ def generate(
     texts = _read_prompts(prompts, file, input_format)
     target = find_device(device)
     model = load_model(model_name, target, dtype.on(target))
-    with reported(f"cannot load the tokenizer of {model_name}"):
+    with reported(f"cannot load the tokenizer of {model_name}", Exception):
         tokenizer = AutoTokenizer.from_pretrained(model_name)
     sampling = (
         {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}

@@ -71,19 +71,20 @@ class Alignment:
         return torch.cat((before, middle, after), dim)
 
     def restore_outputs(self, output: ModelOutput) -> None:
-        """The first step's states and weights have a row for each prompt column, and all weights a column for each."""
-        width = self.real.shape[1]
-        if states := output.get("hidden_states"):
-            prompt = tuple(
-                None if layer is None else self._moved_back(layer, 1, width - layer.shape[1]) for layer in states[0]
-            )
-            output["hidden_states"] = (prompt, *states[1:])
-        if weights := output.get("attentions"):
-            steps = [tuple(self._moved_back(layer, 2, width - layer.shape[2]) for layer in weights[0]), *weights[1:]]
-            output["attentions"] = tuple(
-                tuple(self._moved_back(layer, 3, max(width + index - layer.shape[3], 0)) for layer in step)
-                for index, step in enumerate(steps)
-            )
+        """Step `n` ends at column `width + n`, and reaches back over the prompt unless a cache holds that."""
+
+        def restore(tensor: Tensor, end: int, is_weights: bool) -> Tensor:
+            if not is_weights:
+                return self._moved_back(tensor, 1, end - tensor.shape[1])
+            tensor = self._moved_back(tensor, 2, end - tensor.shape[2])
+            return self._moved_back(tensor, 3, max(end - tensor.shape[3], 0))  # a static cache has unwritten keys
+
+        for name in ("hidden_states", "attentions"):
+            if steps := output.get(name):
+                output[name] = tuple(
+                    tuple(None if layer is None else restore(layer, end, name == "attentions") for layer in step)
+                    for end, step in enumerate(steps, start=self.real.shape[1])
+                )
 
     def restore_cache(self, cache: Cache) -> None:
         """So that the cache goes on from the returned sequences, under their mask."""

@@ -1,6 +1,7 @@
 """The decoder layers on the package's kernels, without gradients. Importing this needs Triton.
 
-Each helper takes modules. Where one is not what its kernel computes, a LoRA layer for example, it calls the module.
+Each helper takes modules, and keeps the type of its input, which is the cache's.
+Where one is not what its kernel computes, a LoRA layer for example, it calls the module.
 """
 
 from collections.abc import Sequence
@@ -56,7 +57,7 @@ def normalize(module: Any, x: Tensor) -> Tensor:
         return pointwise.norm(x, module.weight, None, module.variance_epsilon, centered=False)
     if _is_layer_norm(module, x):
         return pointwise.norm(x, module.weight, module.bias, module.eps, centered=True)
-    return module(x)
+    return module(x).to(x.dtype)
 
 
 def project(
@@ -86,7 +87,7 @@ def project(
         return [out] if activation is not None else out.split([len(weight) for weight in weights], dim=1)
     if add_to is not None and is_plain and linears[0].bias is None:
         return [add_to.addmm_(x, linears[0].weight.T)]
-    outputs = [linear(x) for linear in linears]
+    outputs = [linear(x).to(x.dtype) for linear in linears]
     if name is not None:
         return [pointwise.activation(name, *outputs)]
     if activation is not None:

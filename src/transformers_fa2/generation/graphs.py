@@ -15,6 +15,8 @@ from .descriptor import Descriptor
 
 GRAPHS_ATTRIBUTE = "_fa2_graphs"
 MAX_GRAPHS = 16
+# A capture sets aside the generator and the garbage collector, which all models share.
+_ONE_CAPTURE_AT_A_TIME = threading.Lock()
 
 
 def bucket(rows: int) -> int:
@@ -78,7 +80,7 @@ class DecodeGraphs:
             with torch.cuda.stream(self._capture_stream), torch.inference_mode(False), torch.no_grad():
                 step(*graph.inputs)  # compiles the kernels, and lets cuBLAS set itself up
                 start = time.perf_counter()
-                with _capturing(graph.graph, self._pool):
+                with _ONE_CAPTURE_AT_A_TIME, _capturing(graph.graph, self._pool):
                     graph.output = step(*graph.inputs)
         finally:
             stream.wait_stream(self._capture_stream)

@@ -25,7 +25,7 @@ def choose_route(backbone: Backbone, attention: type[FlashAttention2], cache_dty
     modules = list(backbone.named_modules(prefix=backbone.base_model_prefix))
     if reason := _why_not_chunked(backbone, attention, modules):
         return Route(reason, reason, reason)
-    if reason := _why_not_fused(backbone, cache_dtype):
+    if reason := _why_not_fused(backbone, modules, cache_dtype):
         return Route(None, reason, reason)
     return Route(None, None, _why_no_graphs(backbone, modules))
 
@@ -48,10 +48,16 @@ def _why_not_chunked(
     return None
 
 
-def _why_not_fused(backbone: Backbone, cache_dtype: torch.dtype | None) -> str | None:
+def _why_not_fused(
+    backbone: Backbone, modules: list[tuple[str, nn.Module]], cache_dtype: torch.dtype | None
+) -> str | None:
     first, weight = backbone.layers[0].self_attn, backbone.embed_tokens.weight
     if {first.attention_dtype(weight.device), cache_dtype or weight.dtype} != {weight.dtype}:
         return "the weights, the autocast and the cache differ in type"
+    for name, module in modules:
+        own = module._parameters.get("weight")
+        if type(own) is nn.Parameter and own.dtype != weight.dtype and ".lora_" not in name:
+            return f"{name} is in {own.dtype}, and the embedding in {weight.dtype}"
     return inference_obstacle(settings_of(backbone).backend, weight.device, weight.dtype, first.head_dim)
 
 

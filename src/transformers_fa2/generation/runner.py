@@ -53,7 +53,8 @@ class Runner:
         self.route = choose_route(backbone, attention, store.dtype if pool is None else pool.dtype)
         self.chunk_tokens: int | None = None
         self.defers_stop = False
-        self.has_checked_inputs = False  # later ones come from `generate`: a real token a row, at the next position
+        self.trusts_steps = False  # that after the prefill each pass brings a real token a row, at the next position
+        self.has_prefilled = False
         self._kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         self._has_moving_frequencies = has_moving_frequencies(config)
         self._fingerprint: Fingerprint | None = None
@@ -83,6 +84,7 @@ class Runner:
             row_index, column_index, position_ids, kept_index, target_index = joined.split(list(map(len, parts)))
             hidden = self._run_layers(counts, inputs[row_index, column_index], position_ids)
             output.index_copy_(0, target_index, hidden.index_select(0, kept_index).to(output.dtype))
+        self.has_prefilled = True
         store.unwritten.clear()  # the fused kernels write the pages themselves
         return output.unflatten(0, (batch.rows, keep))
 
@@ -110,7 +112,7 @@ class Runner:
                 hidden = layer(hidden, attention_mask=None, position_embeddings=(cos, sin), **{PLAN: plan})
             return getattr(backbone, self.attention.layer_parts.final_norm)(hidden[0])
 
-        if not self.has_checked_inputs:
+        if not self.has_prefilled:
             heads, weight = (self._kv_heads, backbone.layers[0].self_attn.head_dim), backbone.embed_tokens.weight
             for layer in range(layers):
                 store.pool(layer, heads, weight.dtype, weight.device)
@@ -156,7 +158,7 @@ class Runner:
             return graph.output[:rows].clone()
 
     def _splits(self, step: Step, rows: int, device: torch.device) -> int:
-        """Enough to fill the GPU, and more where a few long rows would keep it waiting. A graph knows only these two."""
+        """Enough to fill the GPU, and more where a few long rows would keep it waiting. Each choice is a graph."""
         from ..kernels.decode import MAX_SPLITS, splits_to_fill
 
         splits, reach = splits_to_fill(device, rows * self._kv_heads), self.store.reach

@@ -12,7 +12,7 @@ from ..cache import FlashCache
 from ..compat import CACHE, continuous_cache
 from ..models import Backbone, FlashAttention2
 from ..models.history import last_real_column
-from ..models.plain import why_not_plain
+from ..models.plain import is_library_code, why_not_plain
 from ..models.plan import PLAN, Plan, empty_mask, make_plan, wants_weights
 from ..models.settings import has_moving_frequencies, settings_of
 from ..ops.transfer import upload
@@ -61,7 +61,7 @@ def why_rows(backbone: Backbone, attention: type[FlashAttention2]) -> str | None
     keep_padding = settings_of(backbone).keep_padding
     if keep_padding is not None:
         return "keep_padding=True" if keep_padding else None
-    if type(backbone).forward is not attention.stock_name("{}Model").forward:
+    if not is_library_code(type(backbone).forward):
         return f"{type(backbone).__name__} has a forward of its own"
     # The embedding always sees rows.
     modules = (entry for entry in backbone.named_modules() if entry[0].partition(".")[0] not in ("", "embed_tokens"))

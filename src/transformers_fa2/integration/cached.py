@@ -37,7 +37,12 @@ def forward_over_pages(
     wants_more = wants_weights(config, kwargs) or (states is not None and states is not False)
     is_fast = not (keep is None or wants_more or torch.is_grad_enabled() or runner.route.why_not_chunked)
 
-    if is_fast and runner.has_checked_inputs and _is_one_more_column(store, inputs, kwargs.get("attention_mask")):
+    if (
+        is_fast
+        and runner.trusts_steps
+        and runner.has_prefilled
+        and _is_one_more_column(store, inputs, kwargs.get("attention_mask"))
+    ):
         positions = kwargs.get("position_ids")
         if positions is None:
             positions = torch.full((1, 1), store.rows.columns, device=inputs.device)
@@ -52,7 +57,6 @@ def forward_over_pages(
         if is_fast and plan.reads_pages and plan.right == 0 and not batch.is_packed:
             hidden = runner.run_batch(batch, inputs, keep or 0)
             plan.leave_history(cache)
-            runner.has_checked_inputs = True
             return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache})
         paged = PagedAttention(store, store.advance(real.sum(1)), batch.offsets if batch.is_packed else None)
         return run_stock(replace(plan, paged=paged) if plan.reads_pages else plan)

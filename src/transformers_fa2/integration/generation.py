@@ -18,8 +18,9 @@ from ..cache import FlashCache
 from ..compat import CACHE
 from ..generation import Runner
 from ..generation.alignment import Alignment
+from ..generation.reuse import fit_to_prompt
 from ..models import FlashAttention2
-from ..models.history import last_real_column
+from ..models.plain import has_hooks, is_library_code
 from ..models.settings import has_moving_frequencies, is_flash
 from .swapping import ensure_swapped
 from .wrapping import Method, wrap_flash
@@ -85,7 +86,10 @@ def _decoding_loop(
     mask = kwargs.get("attention_mask")
     # Newer releases drop a mask of all ones, and note its width.
     width = getattr(config, "_mask_length", prompt_width) if mask is None else mask.shape[-1]
-    past = _crop_to_prompt(cache, mask, width, width - prompt_width, from_scratch=loop == "_assisted_decoding")
+    # Stock's assisted loop feeds the whole prompt, whatever is cached.
+    past = fit_to_prompt(cache, mask, width, width - prompt_width, keep_nothing=loop == "_assisted_decoding")
+    if past and mask is None:
+        kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), width)
     if alignment := Alignment.needed_for(mask, past):
         kwargs |= alignment.move_inputs(kwargs, prompt_width)
         alignment = alignment.behind(_virtual_tokens(model))
@@ -116,29 +120,6 @@ def _virtual_tokens(model: PreTrainedModel) -> int:
     return getattr(getattr(owner, "active_peft_config", None), "num_virtual_tokens", 0)
 
 
-def _crop_to_prompt(cache: Cache | None, mask: Tensor | None, width: int, first_input: int, from_scratch: bool) -> int:
-    """Leave each row's last token out of the cache, since its logits are needed. Returns the columns that stay."""
-    past = 0 if cache is None else int(cache.get_seq_length())
-    if cache is None or not past:
-        return 0
-    if past > width:
-        raise ValueError(
-            f"The cache holds {past} columns, but the prompt has only {width}. Pass the whole text so far, or an "
-            "attention_mask over it."
-        )
-    keep = min(past, width - 1)
-    if from_scratch:  # stock's assisted loop feeds the whole prompt
-        keep = 0
-    elif mask is not None:
-        last = last_real_column(mask != 0)[:, 0].where(mask.any(1), keep)
-        keep = min(keep, int(last.min()))
-    if keep < past:
-        if keep < first_input or not cache.is_croppable:
-            raise ValueError(f"A row's last token is among the {past} cached columns, and cannot be fed again.")
-        cache.crop(keep - past)
-    return keep
-
-
 @contextlib.contextmanager
 def _running(
     attention: type[FlashAttention2],
@@ -157,10 +138,14 @@ def _running(
     if chunk_columns and not runner.route.why_not_chunked:
         runner.chunk_tokens, config.prefill_chunk_size = chunk_columns * rows, None
     final_columns = width + config.max_length - prompt_ids - 1
-    # The late check runs one step too many. A user's own callbacks would see it, and a full cache would raise.
+    steps = "forward", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+    runner.trusts_steps = not has_hooks(model) and all(is_library_code(getattr(model, step)) for step in steps)
+    # The late check runs one step too many. A user's own hooks and callbacks would see it, and a full cache raise.
     callbacks = [*kwargs["logits_processor"], *kwargs["stopping_criteria"]]
     runner.defers_stop = (
         runner.route.why_no_graphs is None
+        and runner.trusts_steps
+        and not has_hooks(model.get_output_embeddings())
         and not (config.is_assistant or kwargs.get("synced_gpus"))
         and (store.max_length is None or final_columns <= store.max_length)
         and all(type(callback).__module__.startswith("transformers.") for callback in callbacks)

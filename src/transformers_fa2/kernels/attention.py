@@ -11,7 +11,9 @@ from torch import Tensor
 
 from .attention_backward import key_gradient_kernel, query_gradient_kernel
 from .attention_forward import forward_kernel
+from .chaining import power_of_two
 from .tiles import AttentionTiles, Tile, attention_tiles
+from .tiling import count_slots
 
 # Offsets inside a tile of up to 256 rows are 32-bit.
 MAX_TOKEN_STRIDE = 2**31 // 256
@@ -19,7 +21,8 @@ MAX_TOKEN_STRIDE = 2**31 // 256
 
 def strides(tensor: Tensor) -> tuple[int, ...]:
     """Batch, token and head strides. That of a dimension of size 1 is arbitrary, and must not cause a recompile."""
-    return tuple(stride if size > 1 else 0 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False))
+    sizes, steps = tensor.shape, tensor.stride()
+    return steps[0] * (sizes[0] > 1), steps[1] * (sizes[1] > 1), steps[2] * (sizes[2] > 1)
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -46,30 +49,22 @@ class Attention:
         seed: Tensor | None,
     ) -> None:
         self.inputs = aligned(q), aligned(k), aligned(v)
-        _, query_tokens, heads, head_dim = q.shape
-        longest = max(query_tokens, k.shape[1])
-        left, right = (longest if side < 0 else min(side, longest) for side in window)
-        width = 1 << (head_dim - 1).bit_length()
-        self.tiles: AttentionTiles = attention_tiles(q.device, width, seed is not None)
-        self.packed = cu_seqlens_q is not None
+        longest = max(q.shape[1], k.shape[1])
+        self.window = [longest if side < 0 else min(side, longest) for side in window]
+        self.width = power_of_two(q.shape[3])
+        self.offsets, self.packed = (cu_seqlens_q, cu_seqlens_k), cu_seqlens_q is not None
         self.sequences = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-        self.shared = (
-            *(cu_seqlens_q, cu_seqlens_k, seed),
-            *(self.sequences, query_tokens, k.shape[1], heads, left, right, softmax_scale, dropout_p),
-            *(heads // k.shape[2], head_dim, width),
-        )
+        self.softmax_scale, self.dropout_p, self.seed = softmax_scale, dropout_p, seed
+
+    @property
+    def tiles(self) -> AttentionTiles:
+        return attention_tiles(self.inputs[0].device, self.width, self.seed is not None)
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The output, shaped like q, and the log-sum-exp, `(batch, heads, tokens)` in fp32."""
         q = self.inputs[0]
         out = q.new_empty(q.shape)
-        lse_shape = (q.shape[0], q.shape[2], q.shape[1])
-        # Tokens past the last offset have no key.
-        lse = (
-            q.new_full(lse_shape, torch.inf, dtype=torch.float32)
-            if self.packed
-            else q.new_empty(lse_shape, dtype=torch.float32)
-        )
+        lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
         tensors = (*self.inputs, out)
         self._launch(forward_kernel, self.tiles.forward, q, *tensors, lse, *map(strides, tensors))
         return out, lse
@@ -90,6 +85,21 @@ class Attention:
     def _launch(self, kernel: triton.JITFunction, tile: Tile, owned: Tensor, *arguments: Any) -> None:
         """Run one program for each head and each slot (see `tiling.locate`) of the tensor whose rows it owns."""
         _, tokens, heads, _ = owned.shape
-        slots = tokens // tile.rows + self.sequences if self.packed else -(-tokens // tile.rows) * self.sequences
+        slots = count_slots(tokens, self.sequences, self.packed, tile.rows)
+        q, k, _ = self.inputs
         with torch.cuda.device_of(owned):
-            kernel[(slots * heads,)](*arguments, *self.shared, tile.rows, tile.columns, **tile.launch_options)
+            kernel[(slots * heads,)](
+                *(
+                    *arguments,
+                    *self.offsets,
+                    self.seed,
+                    self.sequences,
+                    q.shape[1],
+                    k.shape[1],
+                    q.shape[2],
+                    *self.window,
+                ),
+                *(self.softmax_scale, self.dropout_p, q.shape[2] // k.shape[2], q.shape[3], self.width),
+                *(tile.rows, tile.columns),
+                **tile.launch_options,
+            )

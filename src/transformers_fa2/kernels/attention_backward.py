@@ -6,16 +6,16 @@ import triton.language as tl
 from .tiling import (
     LOG2_E,
     band,
-    clear_tail,
     column_tiles,
     count_tiles,
     head_start,
+    hide_early,
+    hide_late,
     load_tile,
     locate,
     nth_tile,
     store_tile,
     survives_dropout,
-    visible,
 )
 
 
@@ -58,15 +58,13 @@ def query_gradient_kernel(
     """
     head = tl.program_id(0) % heads
     slot = tl.program_id(0) // heads
-    if cu_seqlens_q is not None:  # noqa: SIM102 (the outer test is settled at compile time)
-        if slot == 0:
-            clear_tail(GradQ, grad_q_strides, head, tl.load(cu_seqlens_q + sequences), query_tokens, HEAD_DIM, WIDTH)
-    batch, q_start, q_count, k_start, k_count, first_row = locate(
+    sequence, q_start, q_count, k_start, k_count, first_row = locate(
         slot, cu_seqlens_q, cu_seqlens_k, sequences, query_tokens, key_tokens, ROWS, True
     )
     if first_row >= q_count:
         return
 
+    batch = sequence if cu_seqlens_q is None else sequence * 0
     rows = first_row + tl.arange(0, ROWS)
     low, high = band(q_count, k_count, left, right)
     tiles = column_tiles(first_row, q_count, k_count, low, high, ROWS, COLUMNS)
@@ -93,7 +91,8 @@ def query_gradient_kernel(
             v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
             scores = tl.dot(q, k.T)
             if EDGE:
-                scores = tl.where(visible(rows, columns, k_count, low, high), scores, float("-inf"))
+                scores = hide_early(scores, rows, columns, k_count, low)
+                scores = hide_late(scores, rows, columns, k_count, high)
             grad_weights = tl.dot(grad_out, v.T)
             weights = tl.exp2(scores * scale - lse[:, None])
             if seed is not None:
@@ -144,17 +143,13 @@ def key_gradient_kernel(
     """
     kv_head = tl.program_id(0) % (heads // GROUP)
     slot = tl.program_id(0) // (heads // GROUP)
-    if cu_seqlens_k is not None:  # noqa: SIM102 (the outer test is settled at compile time)
-        if slot == 0:
-            tail = tl.load(cu_seqlens_k + sequences)
-            clear_tail(GradK, grad_strides, kv_head, tail, key_tokens, HEAD_DIM, WIDTH)
-            clear_tail(GradV, grad_strides, kv_head, tail, key_tokens, HEAD_DIM, WIDTH)
-    batch, k_start, k_count, q_start, q_count, first_row = locate(
+    sequence, k_start, k_count, q_start, q_count, first_row = locate(
         slot, cu_seqlens_k, cu_seqlens_q, sequences, key_tokens, query_tokens, ROWS, False
     )
     if first_row >= k_count:
         return
 
+    batch = sequence if cu_seqlens_q is None else sequence * 0
     rows = first_row + tl.arange(0, ROWS)
     low, high = band(k_count, q_count, right, left)
     tiles = column_tiles(first_row, k_count, q_count, low, high, ROWS, COLUMNS)
@@ -185,7 +180,8 @@ def key_gradient_kernel(
 
             scores = tl.dot(k, q.T)
             if EDGE:
-                scores = tl.where(visible(rows, columns, q_count, low, high), scores, float("-inf"))
+                scores = hide_early(scores, rows, columns, q_count, low)
+                scores = hide_late(scores, rows, columns, q_count, high)
             grad_weights = tl.dot(v, grad_out.T)
             weights = tl.exp2(scores * scale - lse[None, :])
             kept_weights = weights

@@ -6,16 +6,16 @@ import triton.language as tl
 from .tiling import (
     LOG2_E,
     band,
-    clear_tail,
     column_tiles,
     count_tiles,
     head_start,
+    hide_early,
+    hide_late,
     load_tile,
     locate,
     nth_tile,
     store_tile,
     survives_dropout,
-    visible,
 )
 
 # The running maximum starts finite, so that a row whose first tile is all masked never takes inf - inf.
@@ -57,15 +57,13 @@ def forward_kernel(
     """
     head = tl.program_id(0) % heads
     slot = tl.program_id(0) // heads
-    if cu_seqlens_q is not None:  # noqa: SIM102 (the outer test is settled at compile time)
-        if slot == 0:
-            clear_tail(Out, out_strides, head, tl.load(cu_seqlens_q + sequences), query_tokens, HEAD_DIM, WIDTH)
-    batch, q_start, q_count, k_start, k_count, first_row = locate(
+    sequence, q_start, q_count, k_start, k_count, first_row = locate(
         slot, cu_seqlens_q, cu_seqlens_k, sequences, query_tokens, key_tokens, ROWS, True
     )
     if first_row >= q_count:
         return
 
+    batch = sequence if cu_seqlens_q is None else sequence * 0
     rows = first_row + tl.arange(0, ROWS)
     low, high = band(q_count, k_count, left, right)
     tiles = column_tiles(first_row, q_count, k_count, low, high, ROWS, COLUMNS)
@@ -86,7 +84,8 @@ def forward_kernel(
             v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
             scores = tl.dot(q, k.T)
             if EDGE:
-                scores = tl.where(visible(rows, columns, k_count, low, high), scores, float("-inf"))
+                scores = hide_early(scores, rows, columns, k_count, low)
+                scores = hide_late(scores, rows, columns, k_count, high)
             new_top = tl.maximum(top, tl.max(scores, 1) * scale)
             weights = tl.exp2(scores * scale - new_top[:, None])
             shrink = tl.exp2(top - new_top)

@@ -1,6 +1,5 @@
 """Flash decoding: a few queries a row against a KV cache, with the keys split across the GPU and merged."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from .attention import aligned, strides
 from .attention_forward import LOWEST_SCORE
-from .chaining import join_chain, launch, power_of_two, resolve
+from .chaining import join_chain, launch, multiprocessors, power_of_two, resolve
 from .tiles import decode_tile
 from .tiling import LOG2_E, head_start
 
@@ -171,15 +170,10 @@ class Keys(NamedTuple):
     capacity: int = 2**29  # lengths are clamped to this
 
 
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-
-
 def splits_to_fill(device: torch.device, programs: int) -> int:
     """A multiprocessor holds two programs. Several rows get a second wave, which evens out their lengths."""
     waves = 1 if programs < 48 else 2
-    return max(1, min(2 * waves * _multiprocessors(device) // programs, MAX_SPLITS))
+    return max(1, min(2 * waves * multiprocessors(device) // programs, MAX_SPLITS))
 
 
 def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float, splits: int) -> tuple[Tensor, Tensor]:

@@ -11,11 +11,11 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _span(cu_seqlens, sequence, tokens):
+def _span(cu_seqlens, sequence, sequences, tokens):
     """Start and length of a packed sequence. The host never reads the offsets, so they are clamped here."""
     start = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence), 0), tokens)
-    end = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence + 1), start), tokens)
-    return start, end - start
+    end = tl.load(cu_seqlens + sequence + 1, mask=sequence < sequences, other=tokens)
+    return start, tl.minimum(tl.maximum(end, start), tokens) - start
 
 
 @triton.jit
@@ -23,33 +23,38 @@ def locate(slot, cu_rows, cu_columns, sequences, rows, columns, BLOCK: tl.conste
     """Map a slot of the grid to a tile of `BLOCK` rows.
 
     Packed sequence `i` owns the slots from `cu_rows[i] // BLOCK + i` on. That wastes at most one slot a sequence, so
-    the grid follows the token count, with no work list and no use of the longest length.
+    the grid follows the token count, with no work list and no use of the longest length. The rows past the last offset
+    are one more sequence, which sees no columns.
 
-    Returns the batch entry, the sequence's start and length along rows and along columns, and the tile's first row in
-    the sequence. For a wasted slot that row is past the sequence's end.
+    Returns the sequence, its start and length along rows and along columns, and the tile's first row in it. For a
+    wasted slot that row is past the sequence's end.
     """
     if cu_rows is None:
         tiles = tl.cdiv(rows, BLOCK)
-        batch = slot // tiles
+        sequence = slot // tiles
         tile = slot % tiles
-        row_start, row_count, column_start, column_count = 0, rows, 0, columns
+        row_start, row_count, column_start, column_count = slot * 0, rows, slot * 0, columns
     else:
-        low = slot * 0
-        high = sequences
-        while high - low > 1:
-            middle = (low + high) // 2
+        sequence = slot * 0
+        high = sequences + 1
+        while high - sequence > 1:
+            middle = (sequence + high) // 2
             before = tl.load(cu_rows + middle) // BLOCK + middle <= slot
-            low = tl.where(before, middle, low)
+            sequence = tl.where(before, middle, sequence)
             high = tl.where(before, high, middle)
-        batch = slot * 0
-        row_start, row_count = _span(cu_rows, low, rows)
-        column_start, column_count = _span(cu_columns, low, columns)
+        row_start, row_count = _span(cu_rows, sequence, sequences, rows)
+        column_start, column_count = _span(cu_columns, sequence, sequences, columns)
+        column_count = tl.where(sequence < sequences, column_count, 0)
         tiles = tl.cdiv(row_count, BLOCK)
-        tile = slot - (row_start // BLOCK + low)
+        tile = slot - (row_start // BLOCK + sequence)
     used = (tile >= 0) & (tile < tiles)
     if LAST_FIRST:
         tile = tiles - 1 - tile
-    return batch, row_start, row_count, column_start, column_count, tl.where(used, tile, tiles) * BLOCK
+    return sequence, row_start, row_count, column_start, column_count, tl.where(used, tile, tiles) * BLOCK
+
+
+def count_slots(tokens: int, sequences: int, packed: bool, block: int) -> int:
+    return tokens // block + sequences + 1 if packed else -(-tokens // block) * sequences
 
 
 @triton.jit
@@ -91,10 +96,15 @@ def nth_tile(tiles, step, EDGE: tl.constexpr):
 
 
 @triton.jit
-def visible(rows, columns, column_count, low, high):
-    """The mask of a tile of scores."""
-    last = tl.minimum(rows + high, column_count - 1)
-    return (columns[None, :] >= (rows + low)[:, None]) & (columns[None, :] <= last[:, None])
+def hide_early(scores, rows, columns, column_count, low):
+    """Mask the scores before the band. The clamp keeps the compiler from hoisting a difference for each score."""
+    return tl.where(columns[None, :] >= tl.minimum(rows + low, column_count)[:, None], scores, float("-inf"))
+
+
+@triton.jit
+def hide_late(scores, rows, columns, column_count, high):
+    """Mask the scores after the band, or past the sequence's end."""
+    return tl.where(columns[None, :] <= tl.minimum(rows + high, column_count - 1)[:, None], scores, float("-inf"))
 
 
 @triton.jit
@@ -152,11 +162,3 @@ def load_tile(
 def store_tile(start, stride, first, count, tile, HEAD_DIM: tl.constexpr):
     pointers, mask = _tile(start, stride, first, count, tile.shape, HEAD_DIM, True)
     tl.store(pointers, tile.to(start.dtype.element_ty), mask=mask)
-
-
-@triton.jit
-def clear_tail(tensor, strides, head, first, tokens, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """Zero one head of the tokens past the last offset, which no tile owns."""
-    start = head_start(tensor, strides, 0, 0, head)
-    for row in range(tl.maximum(first, 0), tokens, 16):
-        store_tile(start, strides[1], row, tokens, tl.zeros([16, WIDTH], tl.float32), HEAD_DIM)

@@ -54,6 +54,8 @@ def check_continuation(history: History | None, batch: Batch, first_column: int)
         raise ValueError(
             "A cache continues one document a row, but this cache holds a packed row, or padding that was moved."
         )
+    if history is not None and history.lengths is not None and len(history.lengths) != batch.rows:
+        history = None  # rows were dropped or repeated, and nothing tells which
     if history is not None and batch.real is None and first_column <= history.last_padding < batch.past:
         raise ValueError("This cache holds padding, so it needs an attention_mask over the cached and the new columns.")
 

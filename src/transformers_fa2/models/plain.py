@@ -27,6 +27,7 @@ _PLAIN_CLASSES = frozenset(
     }
 )
 _PLAIN_CLASS_NAMES = frozenset({("peft.tuners.lora.layer", "Linear")})
+_LIBRARIES = frozenset({"bitsandbytes", "kernels", "peft", "torch", "transformers", "transformers_fa2"})
 # Hooks from these record tensors, and do nothing unless a call asks for that.
 _RECORDING_HOMES = ("transformers.utils.output_capturing",)
 # Hooks from these place or shard tensors, whatever their shape.
@@ -49,26 +50,38 @@ def why_not_plain(
     )
     if not all(_is_from(hook, homes) for hook in global_hooks):
         return "a global module hook is registered"
+    classes: set[type] = set()
     for name, module in modules:
-        if not _is_plain_class(type(module), attention) or (
-            not called and type(module).__module__.startswith("torch.distributed.")
-        ):
-            return f"{name} is of the unknown class {type(module).__name__}"
-        if "forward" in module.__dict__ and not _has_class_forward(module, homes):
-            return (
-                f"{name} is offloaded or sharded"
-                if _has_class_forward(module, _LIBRARY_HOOK_HOMES)
-                else f"{name} has a forward of its own"
-            )
-        for hooks in (
-            module._forward_pre_hooks,
-            module._forward_hooks,
-            module._backward_pre_hooks,
-            module._backward_hooks,
-        ):
-            if hooks and not all(_is_from(hook, homes) for hook in hooks.values()):
-                return f"{name} has a hook"
+        cls = type(module)
+        if cls not in classes:
+            classes.add(cls)
+            if not _is_plain_class(cls, attention):
+                return f"{name} is of the unknown class {cls.__name__}"
+            if not is_library_code(module.__class__.forward):
+                return f"the forward of {cls.__name__} has been replaced"
+        is_wrapped = "forward" in module.__dict__ and not _has_class_forward(module, homes)
+        if is_wrapped and not _has_class_forward(module, _LIBRARY_HOOK_HOMES):
+            return f"{name} has a forward of its own"
+        if is_wrapped or (not called and cls.__module__.startswith("torch.distributed.")):
+            return f"{name} is offloaded or sharded"
+        if has_hooks(module, homes):
+            return f"{name} has a hook"
     return None
+
+
+def has_hooks(module: nn.Module, allowed_homes: tuple[str, ...] = _LIBRARY_HOOK_HOMES) -> bool:
+    kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return any(kinds) and not all(_is_from(hook, allowed_homes) for hooks in kinds for hook in hooks.values())
+
+
+def is_library_code(function: Any) -> bool:
+    """Whether it and all that it wraps come from known packages. `functools.wraps` copies the name, but not this."""
+    while function is not None:
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        if home.partition(".")[0] not in _LIBRARIES:
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
 def _is_plain_class(cls: type, attention: type[FlashAttention2]) -> bool:

@@ -89,9 +89,9 @@ def flash_attn_is_triton_build() -> bool:
 
 
 @functools.cache
-def report_fallback(reason: str) -> None:
-    """Say, once for each reason, that `auto` passed over the package's kernels."""
-    logger.warning("The triton back end cannot run: %s. The torch back end takes its place.", reason)
+def report_fallback(reason: str, replacement: str = "the torch back end") -> None:
+    """Say, once for each reason, that faster kernels were passed over."""
+    logger.warning("The triton back end cannot run in full: %s. Falling back to %s.", reason, replacement)
 
 
 @functools.cache

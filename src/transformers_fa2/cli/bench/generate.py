@@ -5,6 +5,7 @@ import gc
 import statistics
 import time
 from typing import Annotated, Any, NamedTuple
+from unittest import mock
 
 import torch
 import typer
@@ -67,16 +68,16 @@ def _run(model: Any, case: Case, contender: str) -> tuple[float, float, float]:
     ending = {"max_new_tokens": case.new_tokens, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
     marks: list[float] = []
 
-    def mark_first_token(*_: Any) -> None:
-        hook.remove()
+    def timed_prefill(*args: Any, **kwargs: Any) -> Any:
+        outputs = type(model)._prefill(model, *args, **kwargs)
         torch.get_device_module(device).synchronize()
         marks.append(time.perf_counter())
+        return outputs
 
-    hook = model.lm_head.register_forward_hook(mark_first_token)
     call = functools.partial(model.generate, input_ids, attention_mask=mask, **sampling, **ending, **settings)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    with hook:
+    with mock.patch.object(model, "_prefill", timed_prefill):  # a hook would put `generate` on a slower path
         seconds = wall_seconds(call, device)
         after_first = time.perf_counter() - marks[0]
     return seconds - after_first, seconds, torch.cuda.max_memory_allocated() if on_gpu else 0

@@ -19,17 +19,28 @@ def wall_seconds(work: Work, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def taking_turns(works: dict[str, Work], clock: Callable[[Work], float], rounds: int = 3) -> dict[str, float]:
+    """Each contender's median. The order rotates, since a GPU slows down as it heats up."""
+    names = list(works)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            times[name].append(clock(works[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
 def median_seconds(works: dict[str, Work], device: torch.device, repeats: int) -> dict[str, float]:
-    """After one warm-up the contenders take turns, so that drifting clocks treat them alike."""
-    rounds = [{name: wall_seconds(work, device) for name, work in works.items()} for _ in range(repeats + 1)]
-    return {name: statistics.median(times[name] for times in rounds[1:]) for name in works}
+    """By the host's clock, after one warm-up."""
+    for work in works.values():
+        work()
+    return taking_turns(works, lambda work: wall_seconds(work, device), repeats)
 
 
 def kernel_seconds(work: Work) -> float:
     """The median time on the GPU, with its L2 cache flushed before each run."""
     from triton.testing import do_bench
 
-    return do_bench(work, warmup=10, rep=60, return_mode="median") / 1e3
+    return do_bench(work, warmup=10, rep=40, return_mode="median") / 1e3
 
 
 def graph_seconds(works: list[Work]) -> float:

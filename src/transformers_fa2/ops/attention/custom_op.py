@@ -1,10 +1,14 @@
-"""The custom ops. `torch.compile` and selective checkpointing see one opaque call, whichever engine runs inside."""
+"""The custom ops. `torch.compile` and selective checkpointing see one opaque call, whichever engine runs inside.
+
+Where nothing is watching the dispatcher, the same two functions run without it: it costs more than the launch does.
+"""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import per_document
 from .engines import HEAD_DIM_MULTIPLE, Traits, choose_engine
@@ -22,21 +26,33 @@ def run(problem: Problem, backend: str) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, with autograd."""
     q, k, v, queries, keys, options = problem
     training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    is_watched = _is_watched(q)
+    if not is_watched and not training:
+        return _forward(problem, False, backend)[:2]
     offsets: tuple[Tensor | None, ...] = (None,) * 4
     if queries is not None and keys is not None:
         offsets = queries.cu_seqlens, queries.host, keys.cu_seqlens, keys.host
-    out, lse, _ = flash_attn_forward(q, k, v, *offsets, *problem.longest, *options, training, backend)
-    return out, lse
+    function = flash_attn_forward if is_watched else _Unwatched.apply
+    return function(q, k, v, *offsets, *problem.longest, *options, training, backend)[:2]
 
 
-def _unpack(*arguments: Any) -> tuple[Problem, Engine]:
+def _is_watched(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return True
+    return is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
+def _unflatten(*arguments: Any) -> tuple[Problem, bool, str]:
     q, k, v, cu_seqlens_q, host_q, cu_seqlens_k, host_k, longest_q, longest_k, *options, training, backend = arguments
     queries = None if cu_seqlens_q is None else Offsets(cu_seqlens_q, longest_q, host_q)
     keys = None if cu_seqlens_k is None else Offsets(cu_seqlens_k, longest_k, host_k)
-    problem = Problem(q, k, v, queries, keys, Options(*options))
+    return Problem(q, k, v, queries, keys, Options(*options)), training, backend
+
+
+def _prepare(problem: Problem, training: bool, backend: str) -> tuple[Problem, Engine]:
     engine = choose_engine(backend, Traits.of(problem, training)).engine
-    if engine is not per_document and (missing := -q.shape[-1] % HEAD_DIM_MULTIPLE):
-        q, k, v = (F.pad(tensor, (0, missing)) for tensor in (q, k, v))
+    if engine is not per_document and (missing := -problem.q.shape[-1] % HEAD_DIM_MULTIPLE):
+        q, k, v = (F.pad(tensor, (0, missing)) for tensor in problem[:3])
         problem = problem._replace(q=q, k=k, v=v)
     return problem, engine
 
@@ -52,53 +68,75 @@ def _empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), lse, q.new_empty(2, dtype=torch.int64)
 
 
+def _forward(problem: Problem, training: bool, backend: str) -> tuple[Tensor, Tensor, Tensor | None]:
+    head_dim = problem.q.shape[-1]
+    if problem.is_empty:
+        out, lse, _ = _empty_outputs(problem.q)
+        return out.zero_(), lse.fill_(torch.inf), None
+    problem, engine = _prepare(problem, training, backend)
+    out, lse, rng_state = engine.forward(problem)
+    return _with_head_dim(out, head_dim).contiguous(), lse.contiguous(), rng_state
+
+
+def _backward(
+    grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None, *arguments: Any
+) -> tuple[Tensor, ...]:
+    problem, training, backend = _unflatten(*arguments)
+    if problem.is_empty:
+        return tuple(tensor.new_zeros(tensor.shape) for tensor in problem[:3])
+    problem, engine = _prepare(problem, training, backend)
+    padded = problem.q.shape[-1]
+    grads = engine.backward(problem, _with_head_dim(grad_out, padded), _with_head_dim(out, padded), lse, rng_state)
+    return tuple(_with_head_dim(grad, out.shape[-1]).contiguous() for grad in grads)
+
+
 @torch.library.custom_op(
     "transformers_fa2::flash_attn_forward",
     mutates_args=(),
     schema=f"({_PROBLEM_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.nondeterministic_seeded,),
 )
-def flash_attn_forward(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    problem, engine = _unpack(q, *arguments)
-    if problem.is_empty:
-        out, lse, no_state = _empty_outputs(q)
-        return out.zero_(), lse.fill_(torch.inf), no_state.zero_()
-    out, lse, rng_state = engine.forward(problem)
-    if rng_state is None:
-        rng_state = q.new_zeros(2, dtype=torch.int64)
-    return _with_head_dim(out, q.shape[-1]).contiguous(), lse.contiguous(), rng_state
+def flash_attn_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, rng_state = _forward(*_unflatten(*arguments))
+    return out, lse, out.new_zeros(2, dtype=torch.int64) if rng_state is None else rng_state
 
 
-@torch.library.custom_op(
+flash_attn_backward = torch.library.custom_op(
     "transformers_fa2::flash_attn_backward",
+    _backward,
     mutates_args=(),
-    schema=f"(Tensor grad, Tensor out, Tensor lse, Tensor rng_state, {_PROBLEM_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    schema=f"(Tensor grad, Tensor out, Tensor lse, Tensor? rng_state, {_PROBLEM_SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
-def flash_attn_backward(
-    grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor, *arguments: Any
-) -> tuple[Tensor, ...]:
-    problem, engine = _unpack(*arguments)
-    if problem.is_empty:
-        return tuple(tensor.new_zeros(tensor.shape) for tensor in arguments[:3])
-    padded = problem.q.shape[-1]
-    grads = engine.backward(problem, _with_head_dim(grad_out, padded), _with_head_dim(out, padded), lse, rng_state)
-    return tuple(_with_head_dim(grad, out.shape[-1]).contiguous() for grad in grads)
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.shape) for tensor in arguments[4:7])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor | None]) -> None:
     ctx.save_for_backward(*output, *inputs[:_PROBLEM_TENSORS])
     ctx.settings = inputs[_PROBLEM_TENSORS:]
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    grads = (None,) * 3 if grad_out is None else flash_attn_backward(grad_out, *ctx.saved_tensors, *ctx.settings)
+    grads: tuple[Tensor | None, ...] = (None,) * 3
+    if grad_out is not None:
+        # With gradients on, the op makes a second derivative an error and not a silent zero.
+        function = flash_attn_backward if _is_watched(grad_out) or torch.is_grad_enabled() else _backward
+        grads = function(grad_out, *ctx.saved_tensors, *ctx.settings)
     return *grads, *[None] * (_PROBLEM_TENSORS - 3 + len(ctx.settings))
+
+
+class _Unwatched(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+        output = _forward(*_unflatten(*arguments))
+        _save(ctx, arguments, output)
+        return output
+
+    backward = staticmethod(_differentiate)
 
 
 flash_attn_forward.register_fake(_empty_outputs)

@@ -6,13 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import HALF_TYPES, BackendUnavailableError, flash_attn_obstacle
+from ..backends import HALF_TYPES, BackendUnavailableError, flash_attn_obstacle, inference_obstacle
 from . import custom_op, with_builtin_flash, with_flash_attn
-from .engines import Traits, choose_engine
+from .engines import Traits, choose_engine, has_hopper_kernels
 from .problem import Options, Problem, vector_aligned
+from .with_triton import HOPPER, HOPPER_HEAD_DIMS
 
 # The kernels add a token's index, a length and a window in 32 bits.
 MAX_TOKENS = 2**29
+# The elements of q times the number of keys: about 0.15 ms of an H100 or H200.
+HOPPER_MIN_WORK = 2**35
 
 
 def attend(problem: Problem, backend: str, need_lse: bool = False) -> tuple[Tensor, Tensor | None]:
@@ -21,12 +24,18 @@ def attend(problem: Problem, backend: str, need_lse: bool = False) -> tuple[Tens
         raise ValueError(
             f"q and k have {problem.q.shape[1]} and {problem.k.shape[1]} tokens; the limit is {MAX_TOKENS}."
         )
-    problem = problem._replace(options=problem.options._replace(deterministic=_deterministic(problem.options)))
+    if (deterministic := _deterministic(problem.options)) != problem.options.deterministic:
+        problem = problem._replace(options=problem.options._replace(deterministic=deterministic))
     if problem.is_empty:
         return custom_op.run(problem, "torch")
     if backend == "flash_attn":
         return with_flash_attn.attend(problem, need_lse)
-    if backend != "triton" and not need_lse and _fits_sdpa(problem):
+    if (
+        backend != "triton"
+        and not need_lse
+        and _fits_sdpa(problem)
+        and not (backend == "auto" and _beats_sdpa(problem))
+    ):
         return _sdpa(problem), None
     return custom_op.run(problem, backend)
 
@@ -38,6 +47,8 @@ def explain(backend: str, traits: Traits) -> tuple[str, str | None]:
             raise BackendUnavailableError(backend, reason)
         return "flash_attn (the flash-attn package)", "the flash_attn back end was asked for"
     choice = choose_engine(backend, traits)
+    if backend == "auto" and not traits.packed and choice.engine is HOPPER:
+        return f"{choice.backend} ({choice.summary}), and for small batches torch (scaled_dot_product_attention)", None
     if backend != "triton" and not traits.packed:
         reason = choice.why_not_triton or "SDPA is faster where there is no padding"
         return "torch (scaled_dot_product_attention)", reason
@@ -66,6 +77,19 @@ def _fits_sdpa(problem: Problem) -> bool:
         return False
     # SDPA aligns its causal mask with the first key, and flash attention with the last.
     return options.right < 0 or queries == 1 or (options.right == 0 and queries == keys)
+
+
+def _beats_sdpa(problem: Problem) -> bool:
+    """The Hopper kernels beat cuDNN on the GPU but cost the host more to launch, so a batch must keep the GPU busy."""
+    q, options = problem.q, problem.options
+    if not q.is_cuda or options.dropout_p or q.shape[1] < 128 or q.numel() * problem.k.shape[1] < HOPPER_MIN_WORK:
+        return False
+    return any(q.shape[3] == size and _runs_on_hopper(q.device, q.dtype, size) for size in HOPPER_HEAD_DIMS)
+
+
+@torch.compiler.assume_constant_result
+def _runs_on_hopper(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    return has_hopper_kernels(device, dtype, head_dim) and not inference_obstacle("auto", device, dtype, head_dim)
 
 
 def _sdpa(problem: Problem) -> Tensor:

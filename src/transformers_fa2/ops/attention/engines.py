@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from ..backends import BackendUnavailableError, capability, gpu_obstacle, report_fallback, triton_obstacle
+from ..backends import HALF_TYPES, BackendUnavailableError, capability, gpu_obstacle, report_fallback, triton_obstacle
 from . import per_document, with_builtin_flash, with_triton
 from .problem import Engine, Problem
 
@@ -24,13 +24,22 @@ class Traits(NamedTuple):
     training: bool = False
     deterministic: bool = False
     sequences: int = 1
+    suits_hopper: bool = True
 
     @classmethod
     def of(cls, problem: Problem, training: bool) -> Self:
         q, k, _, queries, _, options = problem
         _, _, heads, head_dim = q.shape
         flags = queries is not None, options.dropout_p > 0, training, options.deterministic and training
-        return cls(q.device, q.dtype, head_dim, heads // k.shape[2], *flags, problem.sequences)
+        return cls(
+            q.device,
+            q.dtype,
+            head_dim,
+            heads // k.shape[2],
+            *flags,
+            problem.sequences,
+            with_triton.suits_hopper(problem),
+        )
 
 
 class Choice(NamedTuple):
@@ -40,20 +49,33 @@ class Choice(NamedTuple):
     why_not_triton: str | None = None
 
 
-def _triton_obstacle(traits: Traits) -> str | None:
+def has_hopper_kernels(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    return capability(device)[0] == 9 and dtype in HALF_TYPES and head_dim in with_triton.HOPPER_HEAD_DIMS
+
+
+def _choose_ours(traits: Traits) -> Choice | str:
+    """The package's best kernels for these traits, or why none can run."""
     device, dtype, head_dim, group, packed, dropout, training = traits[:7]
-    padded = head_dim + -head_dim % HEAD_DIM_MULTIPLE
-    return triton_obstacle(device, dtype, head_dim) or with_triton.launch_obstacle(
-        device, dtype, padded, group, packed, dropout, training
-    )
+    if reason := triton_obstacle(device, dtype, head_dim):
+        return reason
+    variant = device, dtype, head_dim + -head_dim % HEAD_DIM_MULTIPLE, group, packed, dropout, training
+    hopper_failure = None
+    if traits.suits_hopper and not dropout and has_hopper_kernels(device, dtype, head_dim):
+        hopper_failure = with_triton.launch_obstacle(True, *variant)
+        if not hopper_failure:
+            return Choice(with_triton.HOPPER, "triton", "the package's Hopper kernels")
+    if reason := with_triton.launch_obstacle(False, *variant):
+        return reason
+    if hopper_failure:
+        report_fallback(hopper_failure, "its portable kernels")
+    return Choice(with_triton.PORTABLE, "triton", "the package's portable kernels")
 
 
 def choose_engine(backend: str, traits: Traits) -> Choice:
     """`auto` takes our kernels on Hopper, where they were measured to win, and where torch has no fused kernel."""
-    ours = Choice(with_triton, "triton", "the package's Triton kernels")
     if backend == "triton":
-        if reason := _triton_obstacle(traits):
-            raise BackendUnavailableError("triton", reason)
+        if isinstance(ours := _choose_ours(traits), str):
+            raise BackendUnavailableError("triton", ours)
         return ours
 
     reason = gpu_obstacle(traits.device, traits.dtype, traits.head_dim)
@@ -62,10 +84,12 @@ def choose_engine(backend: str, traits: Traits) -> Choice:
         reason = "the torch back end was asked for"
     elif has_builtin and capability(traits.device)[0] != 9:
         reason = "it has been measured to win only on Hopper GPUs"
-    elif not (reason := reason or _triton_obstacle(traits)):
+    elif isinstance(ours := reason or _choose_ours(traits), Choice):
         return ours
-    elif traits.device.type == "cuda" and traits.dtype.itemsize == 2:
-        report_fallback(reason)
+    else:
+        reason = ours
+        if traits.device.type == "cuda" and traits.dtype in HALF_TYPES:
+            report_fallback(reason)
 
     if has_builtin:
         return Choice(with_builtin_flash, "torch", "torch's built-in variable-length FlashAttention-2", reason)

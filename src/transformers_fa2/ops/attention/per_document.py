@@ -155,7 +155,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
 
 
 def backward(
-    problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor
+    problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     kernel = Fused(problem) if _is_fused(problem) else Products(problem, rng_state)
     q, k, v, grad_out, out, lse = (tensor.flatten(0, 1) for tensor in (*problem[:3], grad_out, out, lse.mT))

@@ -98,7 +98,7 @@ class Engine(Protocol):
         """The output, the `(batch, heads, tokens)` log-sum-exp, and two int64 that fix the dropout, if there is any."""
 
     def backward(
-        self, problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor
+        self, problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of q, k and v."""
 

@@ -44,12 +44,13 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
 
 
 def backward(
-    problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor
+    problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     queries, keys = problem.offsets()
     arguments, keywords = _arguments(problem, queries, keys)
     tensors = (grad_out.contiguous(), *problem[:3], out)
     lse = lse.transpose(0, 1).flatten(1).contiguous()
+    rng_state = lse.new_empty(2, dtype=torch.int64) if rng_state is None else rng_state  # unread without dropout
     grads = torch.ops.aten._flash_attention_backward(
         *map(_flat, tensors), lse, *arguments, rng_state.view(torch.uint64), lse.new_empty(0), **keywords
     )

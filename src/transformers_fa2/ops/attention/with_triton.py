@@ -1,6 +1,7 @@
-"""The engine that runs the package's own kernels."""
+"""The engines that run the package's own kernels."""
 
 import functools
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,46 +13,85 @@ from .problem import Offsets, Options, Problem, draw_rng_state
 if TYPE_CHECKING:
     from ...kernels.attention import Attention
 
+HOPPER_HEAD_DIMS = (64, 80, 96, 128)
+# Drivers up to CUDA 13.1 let TMA touch 128 KiB from the start of a tensor that is described as larger than it is.
+HOPPER_MIN_ELEMENTS = 2**16
 
-def _launcher(problem: Problem, rng_state: Tensor | None) -> "Attention":
+
+def suits_hopper(problem: Problem) -> bool:
+    """Whether its sizes do. Very short sequences would leave the tiles nearly empty."""
+    q, k = problem.q, problem.k
+    tokens = q.shape[0] * q.shape[1]
+    return min(q.numel(), k.numel()) >= HOPPER_MIN_ELEMENTS and tokens >= 16 * problem.sequences
+
+
+@functools.cache
+def _launcher_class(hopper: bool) -> "type[Attention]":
+    if hopper:
+        from ...kernels.hopper.attention import HopperAttention
+
+        return HopperAttention
     from ...kernels.attention import Attention
 
+    return Attention
+
+
+def _launcher(problem: Problem, rng_state: Tensor | None, hopper: bool) -> "Attention":
     q, k, v, queries, keys, options = problem
-    cu_seqlens_q, cu_seqlens_k = (None if side is None else side.cu_seqlens for side in (queries, keys))
+    cu_q, cu_k = (None, None) if queries is None or keys is None else (queries.cu_seqlens, keys.cu_seqlens)
     seed = rng_state if options.dropout_p else None
     window = options.left, options.right
-    return Attention(q, k, v, cu_seqlens_q, cu_seqlens_k, window, options.softmax_scale, options.dropout_p, seed)
+    return _launcher_class(hopper)(q, k, v, cu_q, cu_k, window, options.softmax_scale, options.dropout_p, seed)
 
 
-def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
-    rng_state = draw_rng_state(problem)
-    out, lse = _launcher(problem, rng_state).forward()
-    return out, lse, rng_state
+@dataclass(frozen=True)
+class TritonEngine:
+    hopper: bool
+
+    def forward(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
+        rng_state = draw_rng_state(problem)
+        out, lse = _launcher(problem, rng_state, self.hopper).forward()
+        return out, lse, rng_state
+
+    def backward(
+        self, problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The portable backward is the deterministic one, and follows either forward."""
+        deterministic = problem.options.deterministic or torch.are_deterministic_algorithms_enabled()
+        return _launcher(problem, rng_state, self.hopper and not deterministic).backward(grad_out, out, lse)
 
 
-def backward(
-    problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _launcher(problem, rng_state).backward(grad_out, out, lse)
+PORTABLE, HOPPER = TritonEngine(hopper=False), TritonEngine(hopper=True)
 
 
 @functools.cache
 def launch_obstacle(
-    device: torch.device, dtype: torch.dtype, head_dim: int, group: int, packed: bool, dropout: bool, training: bool
+    hopper: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    group: int,
+    packed: bool,
+    dropout: bool,
+    training: bool,
 ) -> str | None:
-    """Why these kernels fail to compile or start, found by running them on one token.
+    """Why these kernels fail to compile or start, found by running them on zeros.
 
     The real call reuses what this compiles. It draws no random number, or a checkpointed layer would not replay.
     """
 
     def attempt() -> None:
-        q, k = (torch.zeros(1, 1, heads, head_dim, dtype=dtype, device=device) for heads in (group, 1))
-        offsets = Offsets.from_host(torch.arange(2, device="cpu"), device) if packed else None
+        tokens = -(-HOPPER_MIN_ELEMENTS // head_dim) if hopper else 1
+        q, k = (torch.zeros(1, tokens, heads, head_dim, dtype=dtype, device=device) for heads in (group, 1))
+        # Made on the device, since a CUDA graph may be capturing.
+        offsets = (
+            Offsets(torch.arange(0, tokens + 1, tokens, dtype=torch.int32, device=device), tokens) if packed else None
+        )
         problem = Problem(q, k, k, offsets, offsets, Options(1.0, dropout_p=0.5 if dropout else 0.0))
-        launcher = _launcher(problem, torch.zeros(2, dtype=torch.int64, device=device))
+        launcher = _launcher(problem, torch.zeros(2, dtype=torch.int64, device=device), hopper)
         out, lse = launcher.forward()
         if training:
             launcher.backward(out, out, lse)
 
     failure = failure_of(attempt)
-    return failure and f"its kernel does not compile or start ({failure})"
+    return failure and f"its {'Hopper ' * hopper}kernel does not compile or start ({failure})"
