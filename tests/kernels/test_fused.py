@@ -95,7 +95,7 @@ class FusedKernelTest(unittest.TestCase):
         rotated = rotate_append((q, k, v), (cos, sin), norms, 1e-5, pools.unbind(), slots)
 
         def reference(states, cos, sin, *norm):
-            return apply_rotary(F.layer_norm(states, (head_dim,), *norm) if norm else states, cos, sin)
+            return apply_rotary([F.layer_norm(states, (head_dim,), *norm) if norm else states], cos, sin)[0]
 
         for result, states, head_norm in zip(rotated, (q, k), norms, strict=True):
             assert_matches(result, reference, states, cos, sin, *head_norm[: 2 * normed])

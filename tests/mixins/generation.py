@@ -60,7 +60,9 @@ class GenerationTesterMixin:
         """Each token is the oracle's best, or within rounding of it."""
         plain, exact = (logits_alone(model, sequences, mask, new_tokens) for model in models[1:])
         chosen = exact.gather(2, sequences[:, -new_tokens:, None])
-        self.assertLessEqual((exact.amax(2, keepdim=True) - chosen).max(), 6 * largest_error(plain, exact) + 1e-5)
+        self.assertLessEqual(
+            (exact.amax(2, keepdim=True) - chosen).max(), 6 * largest_error(plain, exact) + 1e-5, sequences
+        )
 
     @parameterized.expand(
         [

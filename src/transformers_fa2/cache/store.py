@@ -219,9 +219,12 @@ class Store:
             if self._detached_from < self.before.columns:
                 states.register_hook(_refuse_gradient)
             self._detached_from = min(self._detached_from, self.before.columns)
-        for pages, states in zip(pool, (keys, values), strict=True):
-            states = states.detach() if tokens is None else states.detach().index_select(0, tokens)
-            pages.flatten(0, 1).index_copy_(0, slots, states.to(pool.dtype))
+        both = torch.stack((keys, values))
+        if tokens is not None:
+            both = both.index_select(1, tokens)
+        if both.requires_grad or both.dtype != pool.dtype:
+            both = both.detach().to(pool.dtype)
+        pool.flatten(1, 2).index_copy_(1, slots, both)
         self.unwritten.discard(layer)
         return pool
 

@@ -7,7 +7,10 @@ from .env import env
 from .generate import generate
 
 app = typer.Typer(
-    help="FlashAttention-2 for Llama, Mistral, Phi and Persimmon.", no_args_is_help=True, add_completion=False
+    help="FlashAttention-2 for Llama, Mistral, Phi and Persimmon.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
 )
 app.command()(generate)
 app.add_typer(bench.app, name="bench")

@@ -39,11 +39,12 @@ def fail(message: str) -> NoReturn:
 @contextlib.contextmanager
 def reported(context: str, *also: type[Exception]) -> Iterator[None]:
     """Turn the errors that a user's input can cause into one line and a nonzero exit."""
+    errors: tuple[type[Exception], ...] = OSError, ValueError, BackendUnavailableError, torch.OutOfMemoryError, *also
     try:
         yield
     except typer.Exit:
         raise
-    except (OSError, ValueError, BackendUnavailableError, torch.OutOfMemoryError, *also) as error:
+    except errors as error:
         fail(f"{context}: {error}")
 
 

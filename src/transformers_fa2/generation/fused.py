@@ -20,6 +20,7 @@ from ..models import Backbone
 from ..models.paged import PagedAttention
 from ..models.settings import settings_of
 from ..ops.attention import Options
+from ..ops.backends import without_autocast
 from .descriptor import Descriptor
 
 # By the class of the stock module.
@@ -110,7 +111,7 @@ class FusedLayers:
         hidden = embeds.clone(memory_format=torch.contiguous_format)  # the residual stream, added to in place
         parts = backbone.layers[0].self_attn.layer_parts
         # Under autocast a graph would capture casts of the weights that are freed when the autocast ends.
-        with torch.autocast(hidden.device.type, enabled=False):
+        with without_autocast(hidden.device):
             for layer in backbone.layers[: backbone.config.num_hidden_layers]:
                 attention, mlp = layer.self_attn, layer.mlp
                 if parts.mlp_norm is None:
@@ -133,7 +134,7 @@ class FusedLayers:
         q, k, v = states
         norms: tuple[HeadNorm, HeadNorm] = (None, None), (None, None)
         eps = 0.0
-        if getattr(attention, "qk_layernorm", False):
+        if attention.qk_layernorm:
             q_norm, k_norm = attention.q_layernorm, attention.k_layernorm
             if all(
                 _is_layer_norm(norm, q) and norm.bias is not None and norm.eps == q_norm.eps

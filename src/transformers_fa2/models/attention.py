@@ -42,6 +42,7 @@ class FlashAttention2(nn.Module):
     layer_idx: int
     head_dim: int
     scaling: float
+    qk_layernorm: bool = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -66,10 +67,10 @@ class FlashAttention2(nn.Module):
 
     def split_heads(self, *projected: Tensor) -> tuple[Tensor, ...]:
         """The outputs of the input projections as queries, keys and values, each `(..., heads, head_dim)`."""
-        return tuple(states.unflatten(-1, (-1, self.head_dim)) for states in projected)
+        return tuple(states.view(*states.shape[:-1], -1, self.head_dim) for states in projected)
 
     def normalize_heads(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        if not getattr(self, "qk_layernorm", False):
+        if not self.qk_layernorm:
             return query, key
         return _normed(self.q_layernorm, query), _normed(self.k_layernorm, key)
 
@@ -81,13 +82,13 @@ class FlashAttention2(nn.Module):
         **kwargs: Any,
     ) -> AttentionOutput:
         query, key, value = self.split_heads(*(getattr(self, name)(hidden_states) for name in self.input_projections))
-        query, key = (apply_rotary(states, *position_embeddings) for states in self.normalize_heads(query, key))
+        query, key = apply_rotary(self.normalize_heads(query, key), *position_embeddings)
         states = self._in_one_type(query, key, value)
         if continuous_cache(kwargs) is None:
             output, weights = self._cache_and_attend(*states, attention_mask, kwargs)
         else:
             output, weights = self._attend_continuously(*states, kwargs), None
-        if not torch.is_autocast_enabled(output.device.type):
+        if output.dtype != hidden_states.dtype and not torch.is_autocast_enabled(output.device.type):
             output = output.to(hidden_states.dtype)
         return getattr(self, self.output_projection)(output.flatten(-2)), weights
 
@@ -155,10 +156,11 @@ class FlashAttention2(nn.Module):
 
     def _in_one_type(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Undo the upcasts of fp32 norms, adapters and rotary tables."""
-        if query.dtype == key.dtype == value.dtype and query.dtype in HALF_TYPES:
-            return query, key, value
-        dtype = self.attention_dtype(query.device)
-        return query.to(dtype), key.to(dtype), value.to(dtype)
+        agree = query.dtype == key.dtype == value.dtype
+        dtype = query.dtype if agree and query.dtype in HALF_TYPES else self.attention_dtype(query.device)
+        return (
+            (query, key, value) if agree and dtype == query.dtype else (query.to(dtype), key.to(dtype), value.to(dtype))
+        )
 
     def attention_dtype(self, device: torch.device) -> torch.dtype:
         """The autocast type, else the model's type before quantization, else that of the first projection."""
@@ -166,7 +168,7 @@ class FlashAttention2(nn.Module):
             return torch.get_autocast_dtype(device.type)
         weight = getattr(getattr(self, self.input_projections[0]), "weight", None)
         is_plain = isinstance(weight, Tensor) and weight.is_floating_point() and weight.dtype.itemsize > 1
-        if weight is not None and is_plain and not getattr(self.config, "_is_quantized", False):
+        if weight is not None and is_plain and not vars(self.config).get("_is_quantized"):
             return weight.dtype
         return self.config.dtype or torch.get_default_dtype()
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import logging
 
+from ..ops.backends import without_autocast
+
 logger = logging.get_logger(__name__)
 
 
@@ -36,7 +38,7 @@ def masked_attention(
     else:
         bias = mask.to(dtype).clamp(min=lowest)
     states = (tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value))
-    with torch.autocast(query.device.type, enabled=False):
+    with without_autocast(query.device):
         output, weights = (eager or sdpa_attention_forward)(
             module, *states, bias, dropout=dropout_p, scaling=module.scaling
         )

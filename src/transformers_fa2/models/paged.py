@@ -43,7 +43,8 @@ class PagedAttention:
         needs_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
         if self.is_decode and not needs_gradient and not options.dropout_p:
             reader = self._once(self._reader, q.device, options)
-            return reader.attend(q.unflatten(0, (-1, self.queries)), pool[0], pool[1], backend)[0].flatten(0, 1)
+            k_pages, v_pages = pool.unbind()
+            return reader.attend(q.view(-1, self.queries, *q.shape[1:]), k_pages, v_pages, backend)[0].flatten(0, 1)
         return self.attend_gathered(pool, q, k, v, options, backend)
 
     def attend_gathered(self, pool: Tensor, q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str) -> Tensor:

@@ -29,7 +29,7 @@ DEFAULT_SETTINGS = Settings()
 
 
 def settings_of(module: nn.Module) -> Settings:
-    return getattr(module, SETTINGS_ATTRIBUTE, DEFAULT_SETTINGS)
+    return module.__dict__.get(SETTINGS_ATTRIBUTE, DEFAULT_SETTINGS)
 
 
 def is_flash(config: PreTrainedConfig) -> bool:

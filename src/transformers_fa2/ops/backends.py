@@ -1,5 +1,6 @@
 """Which back ends can run here, and why not."""
 
+import contextlib
 import functools
 import importlib
 import logging
@@ -114,3 +115,12 @@ def _launch_obstacle(device: torch.device) -> str | None:
 
     failure = failure_of(lambda: activation("relu", torch.zeros(1, 16, dtype=torch.float16, device=device)))
     return failure and f"its kernel does not compile or start ({failure})"
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Entering `torch.autocast` costs as much as a small kernel, so it is entered only to switch one off."""
+    return (
+        torch.autocast(device.type, enabled=False)
+        if torch.is_autocast_enabled(device.type)
+        else contextlib.nullcontext()
+    )

@@ -86,7 +86,9 @@ def _contenders(shape: Shape, device: torch.device) -> dict[str, Callable[..., A
     if shape.is_dense and not shape.window:  # SDPA has neither offsets nor a window
         contenders["FA2"] = functools.partial(sdpa, SDPBackend.FLASH_ATTENTION)
         contenders["cuDNN"] = functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION)
-    return contenders | ({"FA3": called(fa3.flash_attn_func, fa3.flash_attn_varlen_func)} if fa3 else {})
+    if fa3 and not shape.window:  # its wheel is built without
+        contenders["FA3"] = called(fa3.flash_attn_func, fa3.flash_attn_varlen_func)
+    return contenders
 
 
 def _works(shape: Shape, device: torch.device) -> tuple[dict[str, Work], dict[str, Work]]:

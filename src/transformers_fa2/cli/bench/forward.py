@@ -6,9 +6,8 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from ...integration import patch, unpatch
 from ..common import DataType, find_device, reported
-from .geometries import MODEL_HELP, build_model
+from .geometries import MODEL_HELP, build_model, use_flash
 from .measuring import extra_bytes, median_seconds
 from .report import JsonOption, Row, report
 
@@ -24,12 +23,11 @@ def _forward(model: Any, lengths: list[int]) -> dict[str, Any]:
     input_ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)), device=model.device)
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long().to(model.device)
 
-    def run(switch: Any) -> None:
-        if (switch is patch) != (model.config._attn_implementation != "sdpa"):
-            switch(model)
+    def run(flash: bool) -> None:
+        use_flash(model, flash)
         model(input_ids=input_ids, attention_mask=mask, use_cache=False)
 
-    return {"ours": functools.partial(run, patch), "sdpa": functools.partial(run, unpatch)}
+    return {"ours": functools.partial(run, True), "sdpa": functools.partial(run, False)}
 
 
 def _speed(model: Any, batch: str, lengths: list[int], repeats: int) -> Row:

@@ -1,5 +1,6 @@
 """`transformers-fa2 bench generate`: `model.generate`, host loop and all, beside stock and against the floor."""
 
+import contextlib
 import functools
 import gc
 import statistics
@@ -10,11 +11,10 @@ from unittest import mock
 import torch
 import typer
 
-from ...integration import patch, unpatch
 from ..common import DataType, fail, find_device, reported
 from .decode_kernel import decode_kernel
 from .first_call import first_call
-from .geometries import MODEL_HELP, build_model
+from .geometries import MODEL_HELP, build_model, use_flash
 from .measuring import read_bandwidth, wall_seconds
 from .report import JsonOption, Row, report
 
@@ -49,17 +49,15 @@ CASES = {
 }
 GPU_EXTRAS = ("kernel", "first-call")
 CONTENDERS = {
-    "ours": (patch, {}),
-    "sdpa": (unpatch, {}),
-    "sdpa, compiled": (unpatch, {"cache_implementation": "static"}),
+    "ours": {},
+    "sdpa": {},
+    "sdpa, compiled": {"cache_implementation": "static"},
 }
 
 
 def _run(model: Any, case: Case, contender: str) -> tuple[float, float, float]:
     """Seconds to the first token's logits, seconds in all, and the GPU's peak bytes."""
-    switch, settings = CONTENDERS[contender]
-    if (switch is patch) != (model.config._attn_implementation != "sdpa"):
-        switch(model)
+    use_flash(model, contender == "ours")
     device, on_gpu = model.device, model.device.type == "cuda"
     input_ids = torch.randint(model.config.vocab_size, (case.rows, case.prompt), device=device)
     mask = (torch.arange(case.prompt, 0, -1) <= torch.tensor(case.lengths())[:, None]).long().to(device)
@@ -74,7 +72,9 @@ def _run(model: Any, case: Case, contender: str) -> tuple[float, float, float]:
         marks.append(time.perf_counter())
         return outputs
 
-    call = functools.partial(model.generate, input_ids, attention_mask=mask, **sampling, **ending, **settings)
+    call = functools.partial(
+        model.generate, input_ids, attention_mask=mask, **sampling, **ending, **CONTENDERS[contender]
+    )
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     with mock.patch.object(model, "_prefill", timed_prefill):  # a hook would put `generate` on a slower path
@@ -97,22 +97,31 @@ def _step_bytes(model: Any, case: Case) -> float:
     return weights + tokens * config.num_hidden_layers * 2 * width * model.dtype.itemsize
 
 
-def _measure(model: Any, name: str, case: Case, contender: str, bandwidth: float | None) -> Row:
-    """One whole call warms up, and is not counted."""
+def _measure(model: Any, name: str, case: Case, contenders: list[str], bandwidth: float | None) -> list[Row]:
+    """Each contender's first whole call warms it up, and is not counted. With several repeats they take turns."""
+    runs: dict[str, list[tuple[float, float, float]]] = {contender: [] for contender in contenders}
+    for repeat in range(case.repeats):
+        for contender in contenders:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                if not repeat:
+                    _release()
+                    _run(model, case, contender)
+                runs[contender].append(_run(model, case, contender))
     kind = " ragged" * case.ragged + ", sampled" * case.sampled
-    row: Row = {
+    label = {
         "case": name,
         "model": case.model,
         "rows x in / out": f"{case.rows} x {case.prompt} / {case.new_tokens}{kind}",
     }
-    row["contender"] = contender
-    try:
-        runs = [_run(model, case, contender) for _ in range(case.repeats + 1)][1:]
-    except torch.OutOfMemoryError:
-        return row | {"note": "out of memory"}
+    return [label | {"contender": who} | _figures(model, case, runs[who], bandwidth) for who in contenders]
+
+
+def _figures(model: Any, case: Case, runs: list[tuple[float, float, float]], bandwidth: float | None) -> Row:
+    if not runs:
+        return {"note": "out of memory"}
     first, total, peak = map(statistics.median, zip(*runs, strict=True))
     step = (total - first) / (case.new_tokens - 1)
-    row |= {"first token, ms": first * 1e3, "step, ms": step * 1e3, "tokens/s": case.rows * case.new_tokens / total}
+    row = {"first token, ms": first * 1e3, "step, ms": step * 1e3, "tokens/s": case.rows * case.new_tokens / total}
     if bandwidth is not None:
         floor = _step_bytes(model, case) / bandwidth
         row |= {"floor, ms": floor * 1e3, "step / floor": step / floor, "peak, GB": peak / 1e9}
@@ -147,7 +156,8 @@ def generate(
         fail(f"unknown case {', '.join(sorted(unknown))}; on this device there are {', '.join(known)}.")
     names = names or known
     bandwidth = read_bandwidth(device) if on_gpu else None
-    rows, model, loaded = [], None, None
+    rows: list[Row] = []
+    model, loaded = None, None
     with reported("the benchmark failed"):
         for name in (name for name in cases if name in names):
             case = cases[name]._replace(model=model_name or cases[name].model)
@@ -156,9 +166,7 @@ def generate(
                 _release()
                 model, loaded = build_model(case.model, device, dtype.on(device)), case.model
             count = 1 if not peers else 3 if on_gpu and (case.compiled_peer or compile_all) else 2
-            for contender in list(CONTENDERS)[:count]:
-                _release()
-                rows.append(_measure(model, name, case, contender, bandwidth))
+            rows += _measure(model, name, case, list(CONTENDERS)[:count], bandwidth)
         model = None
         _release()
         title = "generate" if bandwidth is None else f"generate, at {bandwidth / 1e12:.2f} TB/s of read bandwidth"

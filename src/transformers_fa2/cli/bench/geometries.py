@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ...models.settings import FLASH_ATTENTION_2
+from ...models.settings import FLASH_ATTENTION_2, is_flash
 from ..common import load_model
 
 # Changes to each architecture's default config.
@@ -22,6 +22,12 @@ GEOMETRIES: dict[str, dict[str, Any]] = {
     },
 }
 MODEL_HELP = f"A name on the Hub, a folder, or a geometry to fill with random weights: {', '.join(GEOMETRIES)}."
+
+
+def use_flash(model: Any, flash: bool) -> None:
+    """Ours and stock `sdpa` take turns on the same weights."""
+    if flash != is_flash(model.config):
+        model.set_attn_implementation(FLASH_ATTENTION_2 if flash else "sdpa")
 
 
 def build_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import HALF_TYPES, BackendUnavailableError, flash_attn_obstacle, inference_obstacle
+from ..backends import HALF_TYPES, BackendUnavailableError, flash_attn_obstacle, inference_obstacle, without_autocast
 from . import custom_op, with_builtin_flash, with_flash_attn
 from .engines import Traits, choose_engine, has_hopper_kernels
 from .problem import Options, Problem, vector_aligned
@@ -98,7 +98,7 @@ def _sdpa(problem: Problem) -> Tensor:
     if q.is_cuda and q.dtype not in HALF_TYPES and q.shape[1] != k.shape[1]:
         # For these types the only kernel that takes grouped heads holds all the scores.
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q.device):
         return F.scaled_dot_product_attention(
             q,
             k,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends import without_autocast
 from ..transfer import upload
 from .problem import Offsets, Problem, draw_rng_state
 
@@ -147,7 +148,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
     q, k, v = (tensor.flatten(0, 1) for tensor in problem[:3])
     out = q.new_zeros(q.shape)
     lse = q.new_full(q.shape[:2], torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q.device):
         for piece in _pieces(problem):
             for whole, part in zip((out, lse), kernel.forward(piece, *piece.gather(q, k, v)), strict=True):
                 whole.index_copy_(0, piece.queries.flatten(), _tokens_first(part).to(whole.dtype))
@@ -160,7 +161,7 @@ def backward(
     kernel = Fused(problem) if _is_fused(problem) else Products(problem, rng_state)
     q, k, v, grad_out, out, lse = (tensor.flatten(0, 1) for tensor in (*problem[:3], grad_out, out, lse.mT))
     grads = [lse.new_zeros(tensor.shape) for tensor in (q, k, v)]
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q.device):
         for piece in _pieces(problem):
             piece_grad, piece_out, piece_lse = (_heads_first(tensor, piece.queries) for tensor in (grad_out, out, lse))
             parts = kernel.backward(piece, piece_grad, *piece.gather(q, k, v), piece_out, piece_lse)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..attention import Offsets, Options, Problem, attend
 from ..attention.problem import vector_aligned
-from ..backends import inference_obstacle
+from ..backends import inference_obstacle, without_autocast
 from ..transfer import upload
 
 # Splitting pays only while each split still reads this many keys.
@@ -101,8 +101,12 @@ class CacheReader:
         return pages.clamp(min=0), places  # a row with no key may have no page
 
     @functools.cached_property
-    def _slots(self) -> Tensor:
-        return (self._places[0] * self.page_size + self._places[1]).flatten()
+    def _slots(self) -> Tensor | slice:
+        """`_places` in a cache that is flattened to tokens. On a CPU it costs nothing to see that they are a range."""
+        slots = (self._places[0] * self.page_size + self._places[1]).flatten()
+        if slots.is_cpu and (slots.diff() == 1).all():
+            return slice(int(slots[0]), int(slots[-1]) + 1)
+        return slots
 
     @functools.cached_property
     def _masks(self) -> tuple[Tensor | None, Tensor | None]:
@@ -123,21 +127,32 @@ class CacheReader:
         )
 
     def _gather(self, cache: Tensor, dtype: torch.dtype) -> Tensor:
-        """`(rows, width, kv_heads, head_dim)`."""
-        if cache.stride(0) == cache.shape[1] * cache.stride(1):  # whole tokens copy much faster than elements
-            return cache.flatten(0, 1).index_select(0, self._slots).unflatten(0, (self.rows, -1)).to(dtype)
-        return cache[self._places].to(dtype)
+        """`(rows, kv_heads, width, head_dim)`. On a CPU each call into torch counts, so there are few."""
+        (page, token, head, channel), (_, page_size, kv_heads, head_dim) = cache.stride(), cache.shape
+        if page != page_size * token:
+            keys = cache[self._places].transpose(1, 2)
+        elif isinstance(slots := self._slots, slice):
+            width = (slots.stop - slots.start) // self.rows
+            start = cache.storage_offset() + slots.start * token
+            keys = cache.as_strided(
+                (self.rows, kv_heads, width, head_dim), (width * token, head, token, channel), start
+            )
+        else:  # whole tokens copy much faster than elements
+            keys = cache.flatten(0, 1).index_select(0, slots).view(self.rows, -1, kv_heads, head_dim).transpose(1, 2)
+        return keys if keys.dtype == dtype else keys.to(dtype)
 
     def _with_sdpa(self, q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
-        k, v = (self._gather(cache, q.dtype).transpose(1, 2) for cache in (k_cache, v_cache))
-        seen, blind = self._masks
+        k, v = self._gather(k_cache, q.dtype), self._gather(v_cache, q.dtype)
+        (seen, blind), (rows, queries, heads, head_dim) = self._masks, q.shape
         # The heads of a group become more queries of their KV head, so that K and V are not repeated.
-        grouped = q.transpose(1, 2).reshape(self.rows, k.shape[1], -1, q.shape[-1])
-        if seen is not None and self.queries > 1:
-            seen = seen.repeat(1, 1, grouped.shape[2] // self.queries, 1)
-        with torch.autocast(q.device.type, enabled=False):
-            out = F.scaled_dot_product_attention(vector_aligned(grouped), k, v, seen, scale=self.options.softmax_scale)
-        out = out.reshape(self.rows, -1, self.queries, q.shape[-1]).transpose(1, 2)
+        grouped = (q if queries == 1 else q.transpose(1, 2)).reshape(rows, k.shape[1], -1, head_dim)
+        if q.is_cuda:
+            grouped, k, v = map(vector_aligned, (grouped, k, v))
+        if seen is not None and queries > 1:
+            seen = seen.repeat(1, 1, heads // k.shape[1], 1)
+        with without_autocast(q.device):
+            out = F.scaled_dot_product_attention(grouped, k, v, seen, scale=self.options.softmax_scale)
+        out = out.reshape(q.shape) if queries == 1 else out.reshape(rows, heads, queries, head_dim).transpose(1, 2)
         return out if blind is None else out.masked_fill(blind, 0)
 
     def _as_packed_batch(
@@ -145,7 +160,9 @@ class CacheReader:
     ) -> tuple[Tensor, Tensor | None]:
         is_key = self._window[1]
         indices = upload(is_key.flatten().nonzero()[:, 0], self.device)
-        k, v = (self._gather(cache, q.dtype).flatten(0, 1)[None, indices] for cache in (k_cache, v_cache))
+        k, v = (
+            self._gather(cache, q.dtype).transpose(1, 2).flatten(0, 1)[None, indices] for cache in (k_cache, v_cache)
+        )
         queries = Offsets.from_lengths(torch.full((self.rows,), self.queries, device="cpu"), self.device)
         keys = Offsets.from_lengths(is_key.sum(1), self.device)
         out, lse = attend(Problem(q.flatten(0, 1)[None], k, v, queries, keys, self.options), backend, need_lse)
