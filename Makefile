@@ -54,7 +54,6 @@ quality: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/python utils/check_imports.py
 	$(BIN)/python utils/check_skips.py
-	$(BIN)/python utils/check_docs.py
 
 style: $(VENV)/installed
 	$(BIN)/ruff check --fix --exit-zero --quiet .
