@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from tests.checkpoints import PHI, SMOLLM2, TEXTS, smollm2_slice
+from tests.mixins.generation import DETAILS, logits_alone
 from tests.model_tester import Models, alone, next_token_terms, tensor
 from tests.testing_utils import DEVICE, ON_GPU, on_every_backend, require_hub, slow
 from transformers_fa2 import LlamaFlashAttention2
@@ -35,14 +36,10 @@ class SmolLM2SliceTest(unittest.TestCase):
         models.assert_gradients_match()
 
     def test_generate(self):
-        settings = {"max_new_tokens": 3, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+        settings = {"max_new_tokens": 3, "eos_token_id": None, **DETAILS}
         output = self.models.ours.generate(self.input_ids, attention_mask=self.mask, **settings)
-        rows = [
-            row[kept > 0][None, :-1]
-            for row, kept in zip(output.sequences, F.pad(self.mask, (0, 3), value=1), strict=True)
-        ]
         self.models.assert_matches(
-            torch.stack(output.logits, 1), lambda m: torch.cat([m(row).logits[:, -3:] for row in rows])
+            torch.stack(output.logits, 1), lambda m: logits_alone(m, output.sequences, self.mask, 3)
         )
 
 

@@ -11,7 +11,7 @@ import torch
 from parameterized import parameterized
 
 from tests.mixins.adapters import steer
-from tests.mixins.generation import LEFT, Collector
+from tests.mixins.generation import DETAILS, LEFT, Collector
 from tests.model_tester import Models, random_ids
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu
 from transformers_fa2 import FlashCache, describe, patch
@@ -68,13 +68,7 @@ class GraphTesterMixin:
             model.model.layers[0].register_forward_hook(steer)
         models.assert_same_as_stock(
             lambda m: torch.stack(
-                m.generate(
-                    input_ids,
-                    max_new_tokens=3,
-                    prefix_allowed_tokens_fn=lambda *_: [5],
-                    return_dict_in_generate=True,
-                    output_logits=True,
-                ).logits
+                m.generate(input_ids, max_new_tokens=3, prefix_allowed_tokens_fn=lambda *_: [5], **DETAILS).logits
             )
         )
 

@@ -91,10 +91,10 @@ class Alignment:
         columns, width = int(cache.get_seq_length()), self.real.shape[1]
         if columns < width:  # the prefill failed
             return
-        can_continue = True
+        can_continue = isinstance(cache, FlashCache) or all(type(layer) in _COLUMN_LAYERS for layer in cache.layers)
         if isinstance(cache, FlashCache):
             cache.move_padding(self.real)
-        elif can_continue := all(type(layer) in _COLUMN_LAYERS for layer in cache.layers):
+        elif can_continue:
             for states in (states for layer in cache.layers for states in (layer.keys, layer.values)):
                 states.copy_(self._moved_back(states, 2, max(columns - states.shape[2], 0)))
         history = History(-1, packed_from=None if can_continue else self.start, last_padding=width - 1)

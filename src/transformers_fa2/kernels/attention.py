@@ -89,16 +89,8 @@ class Attention:
         q, k, _ = self.inputs
         with torch.cuda.device_of(owned):
             kernel[(slots * heads,)](
-                *(
-                    *arguments,
-                    *self.offsets,
-                    self.seed,
-                    self.sequences,
-                    q.shape[1],
-                    k.shape[1],
-                    q.shape[2],
-                    *self.window,
-                ),
+                *arguments,
+                *(*self.offsets, self.seed, self.sequences, q.shape[1], k.shape[1], q.shape[2], *self.window),
                 *(self.softmax_scale, self.dropout_p, q.shape[2] // k.shape[2], q.shape[3], self.width),
                 *(tile.rows, tile.columns),
                 **tile.launch_options,

@@ -89,9 +89,8 @@ class Plan:
         if queries is None or keys is None:
             return attend(Problem(query, key, value, None, None, options), backend)[0]
         query = query if self.flat else batch.unpad(query)
-        output = attend(Problem(query, key, value, queries.to(query.device), keys.to(query.device), options), backend)[
-            0
-        ]
+        problem = Problem(query, key, value, queries.to(query.device), keys.to(query.device), options)
+        output = attend(problem, backend)[0]
         return output if self.flat else batch.pad(output)
 
     def layer_mask(self, given: Tensor | None, like: Tensor, need_weights: bool) -> Tensor:

@@ -7,14 +7,14 @@ import torch
 import typer
 
 from ..common import DataType, find_device, reported
-from .geometries import MODEL_HELP, build_model, use_flash
+from .geometries import MODEL_HELP, SMOLLM2, build_model, use_flash
 from .measuring import extra_bytes, median_seconds
 from .report import JsonOption, Row, report
 
 # A fine-tuning batch with log-normal lengths for a GPU, and a smaller one, half padding, for a CPU.
 DEFAULTS = {
     "cuda": ("mistral-7b", (1972, 378, 69, 821, 185, 139, 708, 1047)),
-    "cpu": ("HuggingFaceTB/SmolLM2-135M-Instruct", (256, 192, 160, 128, 112, 80, 64, 32)),
+    "cpu": (SMOLLM2, (256, 192, 160, 128, 112, 80, 64, 32)),
 }
 
 

@@ -14,7 +14,7 @@ import typer
 from ..common import DataType, fail, find_device, reported
 from .decode_kernel import decode_kernel
 from .first_call import first_call
-from .geometries import MODEL_HELP, build_model, use_flash
+from .geometries import MODEL_HELP, SMOLLM2, build_model, use_flash
 from .measuring import read_bandwidth, wall_seconds
 from .report import JsonOption, Row, report
 
@@ -33,7 +33,6 @@ class Case(NamedTuple):
         return (self.prompt - torch.linspace(0, 0.9 * self.prompt * self.ragged, self.rows).ceil().long()).tolist()
 
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = {
     "cuda": {
         "short": Case(1, 128, 128, compiled_peer=True),

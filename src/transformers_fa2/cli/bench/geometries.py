@@ -21,6 +21,7 @@ GEOMETRIES: dict[str, dict[str, Any]] = {
         "partial_rotary_factor": 0.4,
     },
 }
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_HELP = f"A name on the Hub, a folder, or a geometry to fill with random weights: {', '.join(GEOMETRIES)}."
 
 
