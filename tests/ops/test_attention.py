@@ -80,6 +80,19 @@ class AttentionTesterMixin:
     def test_grouped_heads(self, group):
         self.check([37], [41], heads=2 * group, kv_heads=2, causal=True)
 
+    @parameterized.expand([("slowly", 5), ("steeply", 60), ("downwards", -60)])
+    def test_scores_that_climb_along_the_keys(self, _, rise):
+        """The running maximum then moves at every tile, a little or a lot, for every other query."""
+        lengths = [700 if ON_GPU else 200]
+        q, k, v = (states.detach() for states in self.states(lengths, lengths)[:3])
+        q[::2, :, 0], q[1::2, :, 0] = self.head_dim**0.5, 0
+        k[..., 0] = torch.linspace(0, rise, len(k))[:, None]
+        out, lse, _ = self.varlen(lengths, lengths, return_attn_probs=True)(q, k, v)
+        plain = packed_reference(q, k, v, lengths, lengths)
+        exact = packed_reference(q.double(), k.double(), v.double(), lengths, lengths)
+        assert_as_accurate(out, plain[0], exact[0])
+        assert_as_accurate(lse, plain[1], exact[1], what="the log-sum-exp")
+
     def test_softmax_scale(self):
         self.check([50], [50], causal=True, softmax_scale=0.37)
 

@@ -42,15 +42,21 @@ def _compiled_kernels() -> dict[Any, Any]:
     return {}
 
 
-def _launch(kernel: Any, variant: tuple[Any, ...], tensor: Tensor, items: int, *arguments: Any) -> None:
-    """Start a persistent grid. Triton's search for the compiled kernel is slow, and `variant` decides it."""
+def _launch(
+    kernel: Any, variant: tuple[Any, ...], tensor: Tensor, items: int, *arguments: Any, early: bool = False
+) -> None:
+    """Start a persistent grid. Triton's search for the compiled kernel is slow, and `variant` decides it.
+
+    It starts `early`, while the kernel before it drains, only if that one writes nothing but the scheduler's counter.
+    """
     grid = min(items, multiprocessors(tensor.device)), 1, 1
     key = kernel.fn, tensor.device, tensor.dtype, variant
     with torch.cuda.device_of(tensor):
         if (compiled := _compiled_kernels().get(key)) is not None:
             compiled[grid](*arguments)
         else:
-            _compiled_kernels()[key] = kernel[grid](*arguments, num_warps=4, maxnreg=168, enable_fp_fusion=True)
+            options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": early, "enable_fp_fusion": True}
+            _compiled_kernels()[key] = kernel[grid](*arguments, **options)
 
 
 class HopperAttention(Attention):
@@ -79,12 +85,14 @@ class HopperAttention(Attention):
         out, lse = q.new_empty(q.shape), q.new_empty((batch, heads, query_tokens), dtype=torch.float32)
         items = count_slots(query_tokens, self.sequences, self.packed, ROWS.value) * heads
         sections = self._sections(max(SECTION_BYTES // (4 * key_tokens * head_dim), 1) * group, heads, items)
+        counter = lse.new_full((1,), 0, dtype=torch.int32)  # by a kernel, which `early` overlaps, and not a memset
         _launch(
             *(hopper_forward_kernel, (self.packed, head_dim), q, items),
             *(self._tiles_of(q, GROUP_ROWS.value), self._tiles_of(k, COLUMNS.value), self._tiles_of(v, COLUMNS.value)),
-            *(self._tiles_of(out, GROUP_ROWS.value), lse, lse.new_zeros(1, dtype=torch.int32), *self.offsets),
+            *(self._tiles_of(out, GROUP_ROWS.value), lse, counter, *self.offsets),
             *(self.sequences, query_tokens, key_tokens, heads, items, *sections, NEVER),
             *(*self.window, self.softmax_scale, group, head_dim),
+            early=True,
         )
         return out, lse
 

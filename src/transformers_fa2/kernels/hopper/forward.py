@@ -34,7 +34,17 @@ from .barriers import (
     wait_for_gate,
     wait_for_room,
 )
-from .registers import accumulator, exp2_partly_by_polynomial, indices, lane_sums, opaque_zero, pack, uniform, unpack
+from .registers import (
+    accumulator,
+    exp2_partly_by_polynomial,
+    indices,
+    lane_sums,
+    opaque_zero,
+    pack,
+    scale_unless_one,
+    uniform,
+    unpack,
+)
 from .scheduling import make_mailbox, receive, schedule
 from .transfers import allocate, async_load, async_store, coordinates, matrix
 
@@ -42,6 +52,8 @@ WARPGROUPS = gl.constexpr(2)
 GROUP_ROWS = gl.constexpr(64)
 ROWS = gl.constexpr(128)
 COLUMNS = gl.constexpr(128)
+# Weights are taken against an old maximum until one would pass 2 to this power, so the output is seldom rescaled.
+TOP_SLACK = gl.constexpr(8.0)
 # Up to three gates each for the slots of the keys and of the values, then two for the warpgroups' turns.
 KEY_GATES = gl.constexpr(FIRST_GATE.value)
 VALUE_GATES = gl.constexpr(FIRST_GATE.value + 3)
@@ -123,11 +135,11 @@ def _zeros(WIDTHS: gl.constexpr):
 
 
 @gluon.jit
-def _scaled(outs, factor):
+def _scaled(outs, factor, RARELY: gl.constexpr = False):
     scaled = ()
     for index in gl.static_range(len(outs)):
         rows = gl.convert_layout(factor, gl.SliceLayout(1, outs[index].type.layout), assert_trivial=True)
-        scaled = scaled + (outs[index] * rows[:, None],)
+        scaled = scaled + (scale_unless_one(outs[index], rows) if RARELY else outs[index] * rows[:, None],)
     return scaled
 
 
@@ -185,8 +197,9 @@ def _masked(scores, work, window, first_column, INDEX: gl.constexpr):
 
 @gluon.jit
 def _softmax(scores, top, scale, SPARE_UNITS: gl.constexpr = False):
-    """The new maximum, and the weights."""
-    top = gl.maximum(top, gl.max(scores, 1) * scale)
+    """The new reference for the scores, and the weights."""
+    highest = gl.max(scores, 1) * scale
+    top = gl.where(highest > top + TOP_SLACK, highest, top)
     exponents = scores * scale - top[:, None]
     return top, exp2_partly_by_polynomial(exponents) if SPARE_UNITS else gl.exp2(exponents)
 
@@ -246,7 +259,7 @@ def _attend(shared, INDEX: gl.constexpr, WIDTHS: gl.constexpr, PACKED: gl.conste
                 shrink = gl.exp2(top - new_top)
                 top, totals = new_top, _scaled((totals,), shrink)[0] + lane_sums(exponentials)
                 outs = _finish_product(rings, use, pending)
-                outs = _scaled(outs, shrink)
+                outs = _scaled(outs, shrink, True)
                 weights = pack(exponentials, q_buffers.dtype)
                 use = next_use
 

@@ -94,3 +94,25 @@ _EIGHT_TO_EIGHT = gl.constexpr(",".join(["=r"] * 8 + ["r"] * 8))
 def exp2_partly_by_polynomial(values):
     """At head size 64 the special-function units set the pace, so every eighth power goes to the others."""
     return gl.inline_asm_elementwise(_EXP2_OF_EIGHT, _EIGHT_TO_EIGHT, [values], gl.float32, True, 8)
+
+
+@gluon.constexpr_function
+def _scaling_code(count):
+    """A thread's values belong to two rows, in pairs, so the first and the third factor are all that it has."""
+    test = f"setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p;"
+    products = "".join(f"mul.f32 ${index}, ${index}, ${2 * count + index};" for index in range(count))
+    return f"{{ .reg .pred p; {test} vote.sync.any.pred p, p, -1; @!p bra.uni DONE; {products} DONE: }}"
+
+
+@gluon.constexpr_function
+def _in_place(count):
+    return ",".join(["=f"] * count + [str(index) for index in range(count)] + ["f"] * count)
+
+
+@gluon.jit
+def scale_unless_one(values, factors):
+    """An accumulator times a factor a row. A warp whose factors are all 1 skips the work."""
+    COUNT: gl.constexpr = values.shape[1] // 2
+    return gl.inline_asm_elementwise(
+        _scaling_code(COUNT), _in_place(COUNT), [values, factors[:, None]], gl.float32, False, COUNT
+    )

@@ -89,5 +89,7 @@ def schedule(mailbox, counter, cu_rows, cu_columns, sizes, order, BLOCK: gl.cons
             turn = _hand_on(mailbox, turn, head, tile, first_row)
             if first_row < mirrored:
                 turn = _hand_on(mailbox, turn, head, tile, mirrored)
+        # The kernel may start while the one that clears the counter drains.
+        gl.inline_asm_elementwise("griddepcontrol.wait;", "=r,~{memory}", [], gl.int32, False, 1)
         item = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
     _post(mailbox, turn, (0,))
