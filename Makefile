@@ -37,8 +37,9 @@ test: $(VENV)/installed
 test-slow: $(VENV)/installed
 	RUN_SLOW=1 $(BIN)/python -m pytest -q tests/test_real_checkpoints.py
 
+# The kernels do not depend on transformers, so only one test of each model goes through the interpreter again.
 test-oldest: $(VENV)/transformers-5.17
-	PYTHONPATH=$< $(PYTEST) tests/models tests/integration
+	PYTHONPATH=$< $(PYTEST) tests/models tests/integration tests/fp8 -k 'not on_triton or test_generate_00'
 
 # flash-attn's reference mode, which runs on a CPU, imports only under the older Triton.
 test-flash-attn: $(VENV)/flash-attn $(VENV)/triton-3.6

@@ -8,10 +8,11 @@ VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "src/transformers_fa2/__ini
 
 extras = {
     "flash-attn": ["flash-attn>=2.8.3,<3"],
-    "testing": ["accelerate", "bitsandbytes", "parameterized", "peft", "pytest", "pytest-xdist"],
+    "testing": ["accelerate", "bitsandbytes", "compressed-tensors", "parameterized", "peft", "pytest", "pytest-xdist"],
     "quality": ["mypy==2.5.0", "ruff==0.17.8"],
+    "docs": ["matplotlib"],
 }
-extras["dev"] = extras["testing"] + extras["quality"]
+extras["dev"] = extras["testing"] + extras["quality"] + extras["docs"]
 
 setup(
     name="transformers-fa2",
@@ -28,6 +29,7 @@ setup(
         "numpy",
         "psutil",
         "rich",
+        "safetensors",
         "torch>=2.11",
         "transformers>=5.17,<5.28",
         "triton>=3.6,<3.10; platform_system == 'Linux'",

@@ -28,6 +28,7 @@ class ModelTester:
     settings = {}  # of the tiny config
     variants = {}  # other settings that the architecture has
     lora_targets = ["q_proj", "k_proj", "v_proj"]
+    stock_rounds_cache = True  # whether the compressed-tensors package finds the attention modules
 
     def config(self, **changes):
         settings = {

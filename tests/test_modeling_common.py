@@ -10,6 +10,7 @@ from transformers import DataCollatorWithFlattening
 
 from tests.mixins.adapters import AdapterTesterMixin
 from tests.mixins.caches import CacheTesterMixin
+from tests.mixins.fp8 import Fp8TesterMixin
 from tests.mixins.generation import GenerationTesterMixin
 from tests.mixins.graphs import GraphTesterMixin
 from tests.mixins.loading import LoadingTesterMixin
@@ -325,7 +326,13 @@ class WindowTesterMixin:
 
 
 class ModelTesterMixin(
-    BatchTesterMixin, TrainingTesterMixin, CacheTesterMixin, GenerationTesterMixin, GraphTesterMixin, AdapterTesterMixin
+    BatchTesterMixin,
+    TrainingTesterMixin,
+    CacheTesterMixin,
+    GenerationTesterMixin,
+    GraphTesterMixin,
+    AdapterTesterMixin,
+    Fp8TesterMixin,
 ):
     def models(self, *args, **changes):
         return self.tester.models(self.backend, self.dtype, *args, **changes)

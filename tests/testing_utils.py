@@ -9,6 +9,7 @@ import torch
 from parameterized import parameterized_class
 
 from transformers_fa2.ops.backends import capability, flash_attn_obstacle, triton_obstacle
+from transformers_fa2.ops.fp8 import has_fp8_units
 
 DEVICE = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
 ON_GPU = DEVICE.type == "cuda"
@@ -20,6 +21,10 @@ require_hopper = unittest.skipUnless(capability(DEVICE)[0] == 9, "needs a Hopper
 require_two_gpus = unittest.skipUnless(torch.cuda.device_count() > 1, "needs two GPUs")
 require_triton = unittest.skipUnless(HAS_TRITON, "needs Triton")
 require_bitsandbytes = unittest.skipUnless(importlib.util.find_spec("bitsandbytes"), "needs bitsandbytes")
+require_fp8_kernels = unittest.skipUnless(HAS_TRITON and (not ON_GPU or has_fp8_units(DEVICE)), "needs FP8 units")
+require_compressed_tensors = unittest.skipUnless(
+    importlib.util.find_spec("compressed_tensors"), "needs compressed-tensors"
+)
 require_hub = unittest.skipIf(os.environ.get("HF_HUB_OFFLINE") == "1", "needs the Hub")
 slow = unittest.skipUnless(os.environ.get("RUN_SLOW") == "1", "slow: set RUN_SLOW=1")
 
@@ -58,6 +63,11 @@ def on_every_backend(cls):
 def skip_in_reference_mode(test):
     if test.backend == "flash_attn" and not ON_GPU:
         test.skipTest("not in flash-attn's reference mode")
+
+
+def skip_when_interpreted(test):
+    if test.backend == "triton" and not ON_GPU:
+        test.skipTest("too slow in Triton's interpreter")
 
 
 def largest_error(actual, reference):

@@ -13,6 +13,7 @@ LAYERS = [
     "__init__",
     "integration",
     "generation",
+    "fp8",
     "models",
     "cache",
     "compat",

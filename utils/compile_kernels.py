@@ -17,10 +17,12 @@ from transformers_fa2 import kernels
 from transformers_fa2.kernels import tiles
 from transformers_fa2.kernels.attention import Attention, strides
 from transformers_fa2.kernels.decode import Keys, decode
+from transformers_fa2.kernels.fp8.decode import fp8_decode
+from transformers_fa2.kernels.fp8.pointwise import add_scaled, quantize
 from transformers_fa2.kernels.hopper.attention import HopperAttention
-from transformers_fa2.kernels.linear import streamed_linear
-from transformers_fa2.kernels.pointwise import activation, norm
-from transformers_fa2.kernels.rotary import rotate_append
+from transformers_fa2.kernels.linear import Scales, streamed_linear
+from transformers_fa2.kernels.pointwise import Norm, activation, norm
+from transformers_fa2.kernels.rotary import Fp8Cache, rotate_append
 
 # The most that one block may have, by compute capability.
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
@@ -57,7 +59,23 @@ def fused_layer(tokens, dtype, has_biases):
     norm(x, x[0], bias, 1e-5, has_biases)
     activation("gelu" if has_biases else "gelu_tanh", x, x)
     states, addresses = x.view(tokens, 32, 128).split([16, 8, 8], dim=1), torch.zeros(2, dtype=torch.int64)
-    rotate_append(states, (x[:, :64],) * 2, ((bias, bias),) * 2, 1e-5, (addresses, addresses), addresses)
+    rotate_append(states, (x[:, :64],) * 2, ((bias, bias),) * 2, 1e-5, (addresses, addresses), addresses, Fp8Cache())
+
+
+def fp8_layer(tokens, inputs, dtype, head_dim, is_static):
+    tokens = tokens if tiles.streams_weights(torch.device("cpu"), tokens, [1024, 1024], True) else 1
+    x, weight = torch.zeros(tokens, inputs, dtype=dtype), torch.zeros(1024, inputs, dtype=torch.float8_e4m3fn)
+    weight_scale, static = torch.zeros(1024, 1), torch.zeros(1) if is_static else None
+    quantize(x, static, activation="silu", up=x)
+    codes, scales = quantize(x, static, norm=Norm(x[0], x[0] if is_static else None, 1e-5, is_static))
+    add_scaled(x, x.float(), scales, weight_scale, x[0])
+    for count, name in ((3, None), (2, "silu")):
+        options = {"activation": name, "scales": Scales([weight_scale] * count, scales, dtype)}
+        streamed_linear(codes, [weight] * count, [None] * count, **options)
+    states, addresses = (torch.zeros(2, 8, head_dim, dtype=dtype),) * 3, torch.zeros(2, dtype=torch.int64)
+    pools, fp8 = (addresses, addresses), Fp8Cache(64, True, (static, static))
+    rotate_append(states, (x[:, :64],) * 2, ((None, None),) * 2, 0.0, pools, addresses, fp8)
+    fp8_decode(states[0][:, None], pools, addresses, addresses, 2, 64, -1, 1.0, 8)
 
 
 # Every row of the tile tables, and each compile-time option at least once.
@@ -74,6 +92,11 @@ CASES = [
     (decoding, 256, torch.float16, 9, 0, False),
     (fused_layer, 1, torch.bfloat16, False),
     (fused_layer, 64, torch.float16, True),
+]
+FP8_CASES = [
+    (fp8_layer, 1, 4096, torch.bfloat16, 128, False),
+    (fp8_layer, 64, 14336, torch.float16, 256, True),
+    (fp8_layer, 128, 4096, torch.bfloat16, 80, False),
 ]
 
 
@@ -95,7 +118,7 @@ def kernel_names():
 
 def main():
     with ProcessPoolExecutor(min(os.cpu_count(), 8)) as pool:
-        jobs = zip(*itertools.product(SHARED_BYTES, CASES), strict=True)
+        jobs = zip(*itertools.product(SHARED_BYTES, CASES), *itertools.product((89, 90), FP8_CASES), strict=True)
         results = list(itertools.chain.from_iterable(pool.map(compile_case, *jobs)))
     faults = [f"{name} is in no case" for name in kernel_names() - {result[1] for result in results}]
     for capability, name, arguments, shared, registers, stack in results:

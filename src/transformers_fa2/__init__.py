@@ -3,6 +3,7 @@
 Importing this package lets those models load with `attn_implementation="flash_attention_2"`.
 """
 
+from . import fp8
 from .cache import FlashCache
 from .integration import describe, install, patch, unpatch
 from .models import LlamaFlashAttention2, MistralFlashAttention2, PersimmonFlashAttention2, PhiFlashAttention2
@@ -23,6 +24,7 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fp8",
     "pad_input",
     "patch",
     "unpad_input",

@@ -23,7 +23,7 @@ def run(*arguments, stdin=None):
     return CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
 
 
-class CommandTest(unittest.TestCase):
+class TinyModelFolder:
     @classmethod
     def setUpClass(cls):
         """Like Persimmon's own, the tokenizer has neither a pad nor an eos token, and drops a leading space."""
@@ -36,6 +36,12 @@ class CommandTest(unittest.TestCase):
         template = check + "{% for turn in messages %}w3 {{ turn.content }} {% endfor %}w4"
         PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(cls.folder)
 
+    def assert_one_line(self, result, message):
+        self.assertEqual((result.exit_code, result.stdout, len(result.stderr.splitlines())), (1, "", 1), result.stderr)
+        self.assertIn(message, result.stderr)
+
+
+class CommandTest(TinyModelFolder, unittest.TestCase):
     def generate(self, *arguments, stdin=None):
         return run("generate", self.folder, "--max-new-tokens", 3, "--dtype", "float32", *arguments, stdin=stdin)
 
@@ -76,10 +82,6 @@ class CommandTest(unittest.TestCase):
     def test_sampling_follows_the_seed(self):
         first, again, other = (self.generate("w5", "--temperature", 5, "--seed", seed).stdout for seed in (1, 1, 2))
         self.assertEqual((first == again, first == other), (True, False))
-
-    def assert_one_line(self, result, message):
-        self.assertEqual((result.exit_code, result.stdout, len(result.stderr.splitlines())), (1, "", 1), result.stderr)
-        self.assertIn(message, result.stderr)
 
     def test_bad_input(self):
         self.assert_one_line(self.generate("--file", self.folder / "missing.txt"), "missing.txt")

@@ -14,7 +14,7 @@ from transformers_fa2.ops.rotary import apply_rotary
 if HAS_TRITON:
     from transformers_fa2.kernels.linear import streamed_linear
     from transformers_fa2.kernels.pointwise import activation, norm
-    from transformers_fa2.kernels.rotary import rotate_append
+    from transformers_fa2.kernels.rotary import Fp8Cache, rotate_append
     from transformers_fa2.kernels.tiles import streams_weights
 
 ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "relu2": "relu2"}
@@ -92,7 +92,7 @@ class FusedKernelTest(unittest.TestCase):
         norms = [(randn(head_dim), randn(head_dim)) if normed else (None, None) for _ in "qk"]
         pools = torch.zeros(2, 5, kv_heads, head_dim, dtype=torch.float16, device=DEVICE)
         slots = torch.tensor([4, -1, 0], device=DEVICE)
-        rotated = rotate_append((q, k, v), (cos, sin), norms, 1e-5, pools.unbind(), slots)
+        rotated = rotate_append((q, k, v), (cos, sin), norms, 1e-5, pools.unbind(), slots, Fp8Cache())[:2]
 
         def reference(states, cos, sin, *norm):
             return apply_rotary([F.layer_norm(states, (head_dim,), *norm) if norm else states], cos, sin)[0]

@@ -256,7 +256,7 @@ class GenerationTesterMixin:
         models = self.models(max_position_embeddings=8)
         cache = FlashCache(models.ours.config, max_batch_size=3, max_cache_len=7)
         output = self.check_generation(models, LEFT, 3, **{CACHE: cache})
-        address, keys = cache.store.pools[0].data_ptr(), cache.layers[0].keys
+        address, keys = cache.store.pools[0].pages.data_ptr(), cache.layers[0].keys
         with self.assertRaisesRegex(ValueError, "max_cache_len=7 tokens a row, but 8"):
             models.ours.generate(output.sequences, max_new_tokens=1, **{CACHE: cache})
         self.assertTrue(torch.equal(cache.layers[0].keys, keys))
@@ -264,7 +264,7 @@ class GenerationTesterMixin:
         with self.assertRaisesRegex(ValueError, "max_batch_size=3 rows, but 4"):
             models.ours.generate(random_ids(4, 2), max_new_tokens=1, **{CACHE: cache})
         self.check_generation(models, RIGHT, 2, **{CACHE: cache})
-        self.assertEqual(cache.store.pools[0].data_ptr(), address)
+        self.assertEqual(cache.store.pools[0].pages.data_ptr(), address)
 
     @parameterized.expand(itertools.product(("dynamic", "longrope"), (3, 6)))
     def test_generate_across_the_original_rope_length(self, rope_type, length):

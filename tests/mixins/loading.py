@@ -12,6 +12,7 @@ import transformers
 from parameterized import parameterized
 from transformers import AutoModelForCausalLM
 
+from tests.mixins.fp8_checkpoints import Fp8CheckpointTesterMixin
 from tests.model_tester import random_ids, tensor
 from tests.testing_utils import DEVICE
 from transformers_fa2 import BackendUnavailableError, describe, patch, unpatch
@@ -19,7 +20,7 @@ from transformers_fa2 import BackendUnavailableError, describe, patch, unpatch
 FLASH = {"attn_implementation": "flash_attention_2"}
 
 
-class LoadingTesterMixin:
+class LoadingTesterMixin(Fp8CheckpointTesterMixin):
     def setUp(self):
         self.eager = self.tester.eager_model()
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from transformers import Cache, CacheLayerMixin, PreTrainedConfig
 
+from ..ops.fp8 import FP8
 from ..ops.transfer import upload
 from ..padding import Batch
 from .store import Store
 
-STORAGE_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+STORAGE_TYPES = (FP8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class FlashLayer(CacheLayerMixin):
@@ -102,7 +103,8 @@ class FlashCache(Cache):
         max_batch_size: The most rows, beams included.
         max_cache_len: The most real tokens in a row. With both limits the memory is allocated once, by the first
             forward pass. Otherwise it grows with the tokens.
-        dtype: The type to store, by default that of the model's keys.
+        dtype: The type to store, which may be `torch.float8_e4m3fn`. By default it is that for a model that was
+            quantized with its cache, and else the type of the model's keys.
     """
 
     def __init__(
@@ -139,7 +141,7 @@ class FlashCache(Cache):
     @property
     def nbytes(self) -> int:
         """The memory that the pages take."""
-        return sum(pool.nbytes for pool in self.store.pools if pool is not None)
+        return sum(pool.pages.nbytes for pool in self.store.pools if pool is not None)
 
     @property
     def batch_size(self) -> int:

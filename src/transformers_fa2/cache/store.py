@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..ops.fp8 import FP8
 from ..ops.transfer import upload
 from .pages import PAGE_SIZE, Counts, Flags, PageTable, pages_for, token_ranges
+from .pool import Fp8Pool, Pool, StaticScales
 from .rows import Rows
 
 # Tokens kept behind a window, so that a short crop still finds its window.
@@ -41,8 +43,8 @@ class Step:
 class Store:
     def __init__(self, layers: int, max_rows: int | None, max_length: int | None, dtype: torch.dtype | None) -> None:
         self.max_rows, self.max_length, self.dtype = max_rows, max_length, dtype
-        # For each layer (2, capacity, PAGE_SIZE, kv_heads, head_dim): keys and values. Made by its first write.
-        self.pools: list[Tensor | None] = [None] * layers
+        self.pools: list[Pool | None] = [None] * layers  # each is made by its layer's first write
+        self.static_scales: list[StaticScales] = [(None, None)] * layers  # the model's, for FP8 pools
         self.capacity = 0
         self._addresses: Counts | None = None
         self.reach = -1  # how many earlier tokens a query sees, or -1 for all
@@ -52,6 +54,17 @@ class Store:
     @property
     def is_fixed(self) -> bool:
         return self.max_rows is not None and self.max_length is not None
+
+    @property
+    def stored_dtype(self) -> torch.dtype | None:
+        """None while the model's keys are still to decide it."""
+        return self.dtype if self.pools[0] is None else self.pools[0].stored_dtype
+
+    def expect(self, scales: list[StaticScales | None]) -> None:
+        """Each layer's FP8 scales in the model that is about to write, or None where it does not round."""
+        if self.stored_dtype is None and all(scales):
+            self.dtype = FP8
+        self.static_scales = [pair or (None, None) for pair in scales]
 
     def reset(self) -> None:
         if not self.is_fixed:
@@ -160,7 +173,7 @@ class Store:
             copies = {device: upload(pairs, device) for device in {pool.device for pool in pools}}
             for pool in pools:
                 sources, targets = copies[pool.device]
-                pool.index_copy_(1, targets, pool.index_select(1, sources))
+                pool.pages.index_copy_(1, targets, pool.pages.index_select(1, sources))
         self.table.assign(entries, fresh)
 
     def _grow(self, needed: int, lengths: Counts) -> None:
@@ -179,22 +192,21 @@ class Store:
                 spare = np.minimum(spare, max(self.final_columns - self.rows.columns, 0))
             room = np.minimum(pages_for(goal + spare), window) - pages_for(lengths)
             capacity = needed + int(np.maximum(room, 0).sum())
-        for layer, pool in enumerate(self.pools):
-            if pool is not None and pool.shape[1] < capacity:
-                grown = _new_pool(capacity, pool.shape[3:], pool.dtype, pool.device)
-                grown[:, : pool.shape[1]] = pool
-                self._set_pool(layer, grown)
+        self._addresses = None
+        for pool in filter(None, self.pools):
+            pool.grow(capacity)
         self.capacity = capacity
 
-    def pool(self, layer: int, heads: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def pool(self, layer: int, heads: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Pool:
         """The layer's pages, for keys whose last two sizes are `heads`."""
         pool = self.pools[layer]
         if pool is None:
-            pool = _new_pool(self.capacity, heads, self.dtype or dtype, device)
-            self._set_pool(layer, pool)
-        if pool.shape[3:] != heads or pool.device != device:
+            kind, dtype = (Fp8Pool, dtype) if self.dtype == FP8 else (Pool, self.dtype or dtype)
+            pool = kind(self.capacity, heads, dtype, device)
+            self.pools[layer], self._addresses = pool, None
+        if pool.heads != heads or pool.device != device:
             raise ValueError(
-                f"The cache holds heads of shape {tuple(pool.shape[3:])} on {pool.device}, but the model has "
+                f"The cache holds heads of shape {pool.heads} on {pool.device}, but the model has "
                 f"{tuple(heads)} on {device}."
             )
         return pool
@@ -202,16 +214,13 @@ class Store:
     def addresses(self) -> Counts:
         """Of each layer's keys and of its values, in turn. Every layer must have its pool."""
         if self._addresses is None:
-            self._addresses = np.array([part.data_ptr() for pool in self.pools if pool is not None for part in pool])
+            self._addresses = np.array([part.data_ptr() for pool in filter(None, self.pools) for part in pool.pages])
         return self._addresses
-
-    def _set_pool(self, layer: int, pool: Tensor) -> None:
-        self.pools[layer], self._addresses = pool, None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_addresses": None}
 
-    def write(self, layer: int, step: Step, keys: Tensor, values: Tensor) -> Tensor:
+    def write(self, layer: int, step: Step, keys: Tensor, values: Tensor) -> Pool:
         """Store the step's `(tokens, kv_heads, head_dim)` keys and values, and return the layer's pages."""
         pool = self.pool(layer, keys.shape[1:], keys.dtype, keys.device)
         tokens, slots = step.targets(pool.device)
@@ -222,9 +231,7 @@ class Store:
         both = torch.stack((keys, values))
         if tokens is not None:
             both = both.index_select(1, tokens)
-        if both.requires_grad or both.dtype != pool.dtype:
-            both = both.detach().to(pool.dtype)
-        pool.flatten(1, 2).index_copy_(1, slots, both)
+        pool.write(slots, both, self.static_scales[layer])
         self.unwritten.discard(layer)
         return pool
 
@@ -238,7 +245,8 @@ class Store:
         held = real[:, first_column:] & (tokens >= rows.first[:, None])
         places = np.stack((np.flatnonzero(held), self.table.slots(np.nonzero(held)[0], tokens[held])))
         targets, slots = upload(torch.from_numpy(places), pool.device)
-        states = pool.new_zeros(held.size, *pool.shape[3:]).index_copy_(0, targets, pool[part].flatten(0, 1)[slots])
+        states = pool.read(part, slots)
+        states = states.new_zeros(held.size, *pool.heads).index_copy_(0, targets, states)
         return states.unflatten(0, held.shape).transpose(1, 2)
 
 
@@ -246,8 +254,3 @@ def _refuse_gradient(gradient: Tensor) -> None:
     raise RuntimeError(
         "A FlashCache carries no gradient back to earlier passes. Fill it under torch.no_grad(), or use a DynamicCache."
     )
-
-
-def _new_pool(capacity: int, heads: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # a tensor from inference mode could not be written outside it
-        return torch.empty(2, max(capacity, 1), PAGE_SIZE, *heads, dtype=dtype, device=device)

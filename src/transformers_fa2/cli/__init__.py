@@ -5,6 +5,7 @@ import typer
 from . import bench
 from .env import env
 from .generate import generate
+from .quantize import quantize
 
 app = typer.Typer(
     help="FlashAttention-2 for Llama, Mistral, Phi and Persimmon.",
@@ -13,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(quantize)
 app.add_typer(bench.app, name="bench")
 app.command()(env)
 

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 import typer
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
+from .. import fp8
 from ..models import ATTENTION_CLASSES
 from ..models.settings import FLASH_ATTENTION_2
 from ..ops.backends import BackendUnavailableError, capability
@@ -55,11 +56,20 @@ def find_device(name: str | None = None) -> torch.device:
         fail(f"cannot use the device {name}: {str(error).splitlines()[0]}")
 
 
-def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+def load_model(name: str, device: torch.device, dtype: torch.dtype, in_fp8: bool = False) -> Any:
+    """`in_fp8` quantizes it unless it is so already, before it goes to the device, where it may not fit otherwise."""
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     with reported(f"cannot load {name}", Exception):  # a damaged checkpoint can fail in any way
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type not in ATTENTION_CLASSES:
             fail(f"{name} is a {config.model_type} model; the supported ones are {', '.join(ATTENTION_CLASSES)}.")
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=FLASH_ATTENTION_2).to(device)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=FLASH_ATTENTION_2)
+        if in_fp8 and not any(isinstance(module, fp8.Fp8Linear) for module in model.modules()):
+            fp8.quantize(model)
+        return model.to(device)
+
+
+def load_tokenizer(name: str) -> Any:
+    with reported(f"cannot load the tokenizer of {name}", Exception):
+        return AutoTokenizer.from_pretrained(name)

@@ -12,12 +12,11 @@ import typer
 from jinja2 import TemplateError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer
 from transformers.generation import BaseStreamer
 
 from ..generation import graphs_of
 from ..models.settings import has_moving_frequencies
-from .common import DataType, fail, find_device, load_model, reported
+from .common import DataType, fail, find_device, load_model, load_tokenizer, reported
 from .meters import CompileClock, memory_bytes
 from .prompts import Format, Prompt, parse_prompts
 
@@ -128,14 +127,14 @@ def generate(
     seed: int = 0,
     batch_size: Annotated[int, typer.Option(min=1, help="How many prompts run at once.")] = 64,
     dtype: DataType = DataType.auto,
+    fp8: Annotated[bool, typer.Option("--fp8", help="Quantize the weights and the cache on loading.")] = False,
     device: Annotated[str | None, typer.Option(help="By default the GPU, if there is one.")] = None,
 ) -> None:
     """Continue prompts. The text goes to standard output, and a report of speed and memory to standard error."""
     texts = _read_prompts(prompts, file, input_format)
     target = find_device(device)
-    model = load_model(model_name, target, dtype.on(target))
-    with reported(f"cannot load the tokenizer of {model_name}", Exception):
-        tokenizer = AutoTokenizer.from_pretrained(model_name)
+    model = load_model(model_name, target, dtype.on(target), fp8)
+    tokenizer = load_tokenizer(model_name)
     sampling = (
         {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
         if temperature

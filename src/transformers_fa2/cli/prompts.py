@@ -16,12 +16,12 @@ class Format(StrEnum):
     jsonl = "jsonl"
 
 
-def parse_prompts(data: bytes, source: str, form: Format) -> list[Prompt]:
+def parse_prompts(data: bytes, source: str, form: Format, what: str = "prompt") -> list[Prompt]:
     """Blank lines are skipped. `auto` goes by the name of the source."""
     is_jsonl = form is Format.jsonl or (form is Format.auto and source.lower().endswith((".jsonl", ".ndjson", ".json")))
     prompts = [_from_json(line, place) if is_jsonl else line for place, line in _lines(data, source)]
     if not prompts:
-        raise ValueError(f"{source} holds no prompt")
+        raise ValueError(f"{source} holds no {what}")
     return prompts
 
 

@@ -6,9 +6,11 @@ import torch
 from torch import nn
 
 from ..models import Backbone, FlashAttention2
+from ..models.attention import fp8_cache_scales
 from ..models.plain import why_not_plain
 from ..models.settings import settings_of
 from ..ops.backends import inference_obstacle
+from ..ops.fp8 import FP8, has_fp8_units
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,13 @@ def _why_not_fused(
     backbone: Backbone, modules: list[tuple[str, nn.Module]], cache_dtype: torch.dtype | None
 ) -> str | None:
     first, weight = backbone.layers[0].self_attn, backbone.embed_tokens.weight
-    if {first.attention_dtype(weight.device), cache_dtype or weight.dtype} != {weight.dtype}:
+    if (cache_dtype == FP8 or fp8_cache_scales(first)) and weight.is_cuda and not has_fp8_units(weight.device):
+        return "the cache is in FP8, and the GPU has no FP8 units"
+    if first.attention_dtype(weight.device) != weight.dtype or cache_dtype not in (None, FP8, weight.dtype):
         return "the weights, the autocast and the cache differ in type"
     for name, module in modules:
         own = module._parameters.get("weight")
-        if type(own) is nn.Parameter and own.dtype != weight.dtype and ".lora_" not in name:
+        if type(own) is nn.Parameter and own.dtype not in (FP8, weight.dtype) and ".lora_" not in name:
             return f"{name} is in {own.dtype}, and the embedding in {weight.dtype}"
     return inference_obstacle(settings_of(backbone).backend, weight.device, weight.dtype, first.head_dim)
 

@@ -9,9 +9,11 @@ from torch import Tensor
 from ..cache import Step, Store
 from ..cache.pages import Counts
 from ..models import Backbone, FlashAttention2
+from ..models.attention import fp8_cache_scales
 from ..models.paged import PagedAttention
 from ..models.plan import PLAN, Plan
 from ..models.settings import has_moving_frequencies
+from ..ops.fp8 import FP8
 from ..ops.transfer import upload
 from ..padding import Batch
 from .descriptor import Descriptor
@@ -46,11 +48,12 @@ class Runner:
     """
 
     def __init__(self, backbone: Backbone, attention: type[FlashAttention2], store: Store) -> None:
-        config, pool = backbone.config, store.pools[0]
+        config = backbone.config
         if len(store.pools) != config.num_hidden_layers:
             raise ValueError(f"The cache has {len(store.pools)} layers, but the model has {config.num_hidden_layers}.")
         self.backbone, self.attention, self.store = backbone, attention, store
-        self.route = choose_route(backbone, attention, store.dtype if pool is None else pool.dtype)
+        store.expect([fp8_cache_scales(getattr(layer, "self_attn", layer)) for layer in backbone.layers])
+        self.route = choose_route(backbone, attention, store.stored_dtype)
         self.chunk_tokens: int | None = None
         self.defers_stop = False
         self.trusts_steps = False  # that after the prefill each pass brings a real token a row, at the next position
@@ -131,7 +134,7 @@ class Runner:
     def _fused(self, descriptor: Descriptor, splits: int, paged: PagedAttention | None) -> Callable[..., Tensor]:
         from .fused import FusedLayers
 
-        return FusedLayers(self.backbone, descriptor, self.store.reach, splits, paged)
+        return FusedLayers(self.backbone, descriptor, self.store.reach, splits, paged, self.store.dtype == FP8)
 
     def _replay(self, step: Step, tokens: Tensor, positions: Tensor) -> Tensor:
         # Frequencies that move are decided on the host, so that kind of RoPE stays outside the graph.
@@ -139,7 +142,7 @@ class Runner:
         rows, layers, device = len(step.counts), len(self.store.pools), tokens.device
         size = bucket(rows)
         splits = self._splits(step, size, device)
-        shape = size, layers, self.store.reach, splits, *(tensor.dtype for tensor in inputs)
+        shape = size, layers, self.store.reach, self.store.dtype == FP8, splits, *(tensor.dtype for tensor in inputs)
         graphs = graphs_of(self.backbone)
         with graphs.turn(device):
             graph = None if self._fingerprint is None else graphs.get((self._fingerprint.digest, shape))
@@ -160,8 +163,10 @@ class Runner:
     def _splits(self, step: Step, rows: int, device: torch.device) -> int:
         """Enough to fill the GPU, and more where a few long rows would keep it waiting. Each choice is a graph."""
         from ..kernels.decode import MAX_SPLITS, splits_to_fill
+        from ..kernels.fp8.decode import fp8_splits_to_fill
 
-        splits, reach = splits_to_fill(device, rows * self._kv_heads), self.store.reach
+        to_fill = fp8_splits_to_fill if self.store.dtype == FP8 else splits_to_fill
+        splits, reach = to_fill(device, rows * self._kv_heads), self.store.reach
         if len(step.before) < 4:
             return splits
         lengths = step.before if reach < 0 else np.minimum(step.before, reach)

@@ -3,6 +3,7 @@
 from torch import nn
 
 from ..models import ATTENTION_CLASSES, Backbone, FlashAttention2
+from ..models.classes import change_class
 from ..models.settings import SETTINGS_ATTRIBUTE, is_flash
 
 
@@ -34,11 +35,7 @@ def sync_attention(backbone: Backbone, attention: type[FlashAttention2]) -> None
         if SETTINGS_ATTRIBUTE in backbone.__dict__:
             module.__dict__[SETTINGS_ATTRIBUTE] = backbone.__dict__[SETTINGS_ATTRIBUTE]
         if type(module) is old:
-            module.__class__ = new
-            # accelerate keeps the bound method in `_old_forward`, and puts it in `forward` when its hook is removed.
-            for name in ("_old_forward", "forward"):
-                if getattr(module.__dict__.get(name), "__func__", None) is old.forward:
-                    module.__dict__[name] = new.forward.__get__(module)
+            change_class(module, new)
 
 
 def _check_swappable(backbone: Backbone, attention: type[FlashAttention2], modules: list[nn.Module]) -> None:

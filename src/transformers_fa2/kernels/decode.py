@@ -16,6 +16,37 @@ from .tiling import LOG2_E, head_start
 MAX_SPLITS = 64
 
 
+@triton.jit
+def own_pairs(splits, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """This program's batch row, split and KV head, and the query and the head of each of its pairs."""
+    kv_head = tl.program_id(0) % KV_HEADS
+    split = tl.program_id(0) // KV_HEADS % splits
+    pairs = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    return tl.program_id(0) // KV_HEADS // splits, split, kv_head, pairs // GROUP, kv_head * GROUP + pairs % GROUP
+
+
+@triton.jit
+def own_keys(length, queries, left, split, splits, COLUMNS: tl.constexpr):
+    """The oldest key that any query sees, and where this split begins, on a tile's edge, and ends."""
+    oldest = tl.maximum(length - queries - left, 0)
+    tiles_a_split = tl.cdiv(tl.cdiv(length, COLUMNS) - oldest // COLUMNS, splits)
+    begin = (oldest // COLUMNS + split * tiles_a_split) * COLUMNS
+    return oldest, begin, tl.minimum(begin + tiles_a_split * COLUMNS, length)
+
+
+@triton.jit
+def store_split(Out, Lse, index, is_pair, out, top, totals, HEAD_DIM: tl.constexpr):
+    """`out` is `(channels, pairs)`, and `totals` is `(keys, pairs)`. A split with no key writes 0 and -inf."""
+    channels = tl.arange(0, out.shape[0])[None, :]
+    total = tl.sum(totals, 0)
+    no_key = total == 0
+    total = tl.where(no_key, 1.0, total)
+    out = (out / total[None, :]).T.to(Out.dtype.element_ty)
+    in_head = (channels < HEAD_DIM) | (out.shape[1] == HEAD_DIM)
+    tl.store(Out + index[:, None] * HEAD_DIM + channels, out, mask=is_pair[:, None] & in_head)
+    tl.store(Lse + index, tl.where(no_key, float("-inf"), top + tl.log2(total)), mask=is_pair)
+
+
 @triton.jit(do_not_specialize=["table_stride", "capacity", "extra", "queries", "splits", "left", "right"])
 def decode_kernel(
     Q,
@@ -48,14 +79,10 @@ def decode_kernel(
     """A program owns one split of one KV head's keys in one batch row, for `ROWS` of its (query, head) pairs.
 
     It writes that split's normalised output and log-sum-exp. Each row divides its own length, so the grid does not
-    depend on the lengths; a split with no key writes 0 and -inf. `PAGE` is 0 where a row's keys are all in one page.
+    depend on the lengths. `PAGE` is 0 where a row's keys are all in one page.
     Keys are the tall side of both products, since there are too few pairs to fill the matrix units.
     """
-    kv_head = tl.program_id(0) % KV_HEADS
-    split = tl.program_id(0) // KV_HEADS % splits
-    row = tl.program_id(0) // KV_HEADS // splits
-    pairs = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    query, head = pairs // GROUP, kv_head * GROUP + pairs % GROUP
+    row, split, kv_head, query, head = own_pairs(splits, KV_HEADS, GROUP, ROWS)
     channels = tl.arange(0, WIDTH)
     in_head = (channels < HEAD_DIM) | (HEAD_DIM == WIDTH)
 
@@ -74,10 +101,7 @@ def decode_kernel(
         pages = resolve(Table, tl.int32) + row.to(tl.int64) * row_stride
         if PAGE == 0:
             page = tl.load(pages)
-    oldest = tl.maximum(length - queries - left, 0)
-    tiles_a_split = tl.cdiv(tl.cdiv(length, COLUMNS) - oldest // COLUMNS, splits)
-    begin = (oldest // COLUMNS + split * tiles_a_split) * COLUMNS
-    end = tl.minimum(begin + tiles_a_split * COLUMNS, length)
+    oldest, begin, end = own_keys(length, queries, left, split, splits, COLUMNS)
     first_seen = length - queries + query - left
     last_seen = tl.minimum(length - queries + query + right, end - 1)
     if PAGE > 0:  # each step looks up the next one's page, so that no load of keys waits for a load of its address
@@ -117,13 +141,8 @@ def decode_kernel(
         totals = totals * shrink + weights
         top = new_top
 
-    total = tl.sum(totals, 0)
-    no_key = total == 0
-    total = tl.where(no_key, 1.0, total)
     index = ((row.to(tl.int64) * queries + query) * (KV_HEADS * GROUP) + head) * splits + split
-    out = (out / total[None, :]).T.to(Out.dtype.element_ty)
-    tl.store(Out + index[:, None] * HEAD_DIM + channels[None, :], out, mask=is_pair)
-    tl.store(Lse + index, tl.where(no_key, float("-inf"), top + tl.log2(total)), mask=query < queries)
+    store_split(Out, Lse, index, query < queries, out, top, totals, HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -176,6 +195,28 @@ def splits_to_fill(device: torch.device, programs: int) -> int:
     return max(1, min(2 * waves * multiprocessors(device) // programs, MAX_SPLITS))
 
 
+def bounded(side: int) -> int:
+    """A side of a window, where -1 is unbounded, as a number that 32-bit sums can take."""
+    return 2**29 if side < 0 else min(side, 2**29)
+
+
+def split_outputs(q: Tensor, splits: int) -> tuple[Tensor, Tensor]:
+    """Room for each split's output and log-sum-exp. A single split's output is the result."""
+    lse = q.new_empty((*q.shape[:-1], splits), dtype=torch.float32)
+    return q.new_empty(q.shape) if splits == 1 else lse.new_empty((*lse.shape, q.shape[-1])), lse
+
+
+def merged(q: Tensor, parts: Tensor, lse: Tensor) -> Tensor:
+    head_dim, splits = q.shape[-1], lse.shape[-1]
+    if splits == 1:
+        return parts
+    out, padded = q.new_empty(q.shape), max(power_of_two(splits), 8)
+    channels = min(max(power_of_two(head_dim), 16), 1024 // padded)  # one warp a program: no sum crosses warps
+    grid = lse.numel() // splits, -(-head_dim // channels)
+    launch(merge_kernel, grid, parts, lse, out, splits, head_dim, padded, channels, num_warps=1)
+    return out
+
+
 def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float, splits: int) -> tuple[Tensor, Tensor]:
     """For q of `(rows, queries, heads, head_dim)`: the output, and each split's base-2 log-sum-exp."""
     q = aligned(q)
@@ -183,10 +224,8 @@ def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float,
     group, width = heads // keys.kv_heads, max(power_of_two(head_dim), 16)
     tile = decode_tile(width, queries * group)
     splits = min(splits, MAX_SPLITS)
-    out = q.new_empty(q.shape)
-    lse = q.new_empty((rows, queries, heads, splits), dtype=torch.float32)
-    parts = out if splits == 1 else lse.new_empty((*lse.shape, head_dim))
-    left, right = (2**29 if side < 0 else min(side, 2**29) for side in window)
+    parts, lse = split_outputs(q, splits)
+    left, right = map(bounded, window)
     launch(
         decode_kernel,
         (rows * splits * keys.kv_heads, -(-queries * group // tile.rows)),
@@ -196,10 +235,4 @@ def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if splits > 1:
-        # One warp a program, so that no sum crosses warps.
-        padded = max(power_of_two(splits), 8)
-        channels = min(width, 1024 // padded)
-        grid = rows * queries * heads, -(-head_dim // channels)
-        launch(merge_kernel, grid, parts, lse, out, splits, head_dim, padded, channels, num_warps=1)
-    return out, lse
+    return merged(q, parts, lse), lse

@@ -2,37 +2,56 @@
 
 One launch serves up to three matrices that read the same input, so no joined copy of them is needed. Either their
 outputs lie side by side, or there are two and the output is `activation(first) * second`.
+
+FP8 weights come with `Scales`, one for each output, and take the input as e4m3 codes with a scale for each token.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .chaining import join_chain, launch, power_of_two
+from .fp8 import FAST_SUM_INPUTS
 from .pointwise import activate
 from .tiles import linear_tile
 
+_FAST_SUM_INPUTS = tl.constexpr(FAST_SUM_INPUTS)
+
 
 @triton.jit
-def _locate(Weights, Biases, SIZES: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr):
-    """This program's matrix and bias, its rows in them, which of those exist, and their place in the output."""
+def _of_rows(Vector, rows, DEFAULT: tl.constexpr):
+    return tl.full(rows.shape, DEFAULT, tl.float32) if Vector is None else tl.load(Vector + rows).to(tl.float32)
+
+
+@triton.jit
+def _locate(Weights, Scales, Biases, SIZES: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr):
+    """This program's matrix, scales and bias, its rows in them, which of those exist, and their place in the output."""
     first = tl.program_id(0) * ROWS
-    weight, bias, size, offset = Weights[0], Biases[0], first * 0 + SIZES[0], first * 0
+    weight, scales, bias, size, offset = Weights[0], Scales[0], Biases[0], first * 0 + SIZES[0], first * 0
     if not GATED:
         for index in tl.static_range(1, len(SIZES)):
             if first >= size:
                 first -= tl.cdiv(size, ROWS) * ROWS
                 weight, size, offset = Weights[index], size * 0 + SIZES[index], offset + size
+                if Scales[0] is not None:
+                    scales = Scales[index]
                 if Biases[0] is not None:
                     bias = Biases[index]
     rows = first + tl.arange(0, ROWS)
     # Rows past the end read the last one again, which spares the loads a mask.
     safe_rows = tl.minimum(rows, size - 1)
-    shift = tl.zeros([ROWS], tl.float32) if Biases[0] is None else tl.load(bias + safe_rows).to(tl.float32)
-    return weight, shift, safe_rows, rows < size, offset + rows
+    return (
+        weight,
+        _of_rows(scales, safe_rows, 1.0),
+        _of_rows(bias, safe_rows, 0.0),
+        safe_rows,
+        rows < size,
+        offset + rows,
+    )
 
 
 @triton.jit
@@ -53,7 +72,9 @@ def _fold(products):
 @triton.jit
 def vector_kernel(
     X,
+    XScales,
     Weights,
+    Scales,
     Biases,
     NormWeight,
     Out,
@@ -71,13 +92,15 @@ def vector_kernel(
 
     With `NormWeight` the input passes through an RMSNorm, whose scale is applied after the sum.
     """
-    weight, bias, rows, is_row, outputs = _locate(Weights, Biases, SIZES, ROWS, GATED)
+    weight, scales, bias, rows, is_row, outputs = _locate(Weights, Scales, Biases, SIZES, ROWS, GATED)
     starts = rows.to(tl.int64)[:, None] * INPUTS
     channels = tl.arange(0, COLUMNS)[None, :]
     w = _stream(weight + starts, channels, INPUTS, COLUMNS)
     if GATED:
         up_w = _stream(Weights[1] + starts, channels, INPUTS, COLUMNS)
+        up_scales, up_bias = _of_rows(Scales[1], rows, 1.0), _of_rows(Biases[1], rows, 0.0)
     join_chain(CHAINED)
+    scale = 1.0 if XScales is None else tl.load(XScales)
 
     sums = tl.zeros([ROWS, COLUMNS // 8], tl.float32)
     up_sums = tl.zeros([ROWS, COLUMNS // 8], tl.float32)
@@ -96,10 +119,11 @@ def vector_kernel(
         if GATED:
             up_sums += _fold(up_w.to(tl.float32) * x)
 
-    scale = 1.0 if NormWeight is None else tl.rsqrt(tl.sum(squares) / INPUTS + eps)
-    y = activate(tl.sum(sums, 1) * scale + bias, ACTIVATION)
+    if NormWeight is not None:
+        scale = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    y = activate(tl.sum(sums, 1) * scale * scales + bias, ACTIVATION)
     if GATED:
-        y *= tl.sum(up_sums, 1) * scale + (0.0 if Biases[0] is None else tl.load(Biases[1] + rows).to(tl.float32))
+        y *= tl.sum(up_sums, 1) * scale * up_scales + up_bias
     if ADD:
         y += tl.load(Out + outputs, mask=is_row).to(tl.float32)
     tl.store(Out + outputs, y.to(Out.dtype.element_ty), mask=is_row)
@@ -108,7 +132,9 @@ def vector_kernel(
 @triton.jit(do_not_specialize=["tokens"])
 def matrix_kernel(
     X,
+    XScales,
     Weights,
+    Scales,
     Biases,
     Out,
     tokens,
@@ -124,9 +150,10 @@ def matrix_kernel(
     CHAINED: tl.constexpr,
 ):
     """Up to `TOKENS` tokens. A program owns `ROWS` outputs of all of them; the weights are the product's tall side."""
-    weight, bias, rows, is_row, outputs = _locate(Weights, Biases, SIZES, ROWS, GATED)
+    weight, scales, bias, rows, is_row, outputs = _locate(Weights, Scales, Biases, SIZES, ROWS, GATED)
     starts = rows.to(tl.int64)[:, None] * INPUTS
     token = tl.arange(0, TOKENS)
+    RUN: tl.constexpr = COLUMNS if XScales is not None and INPUTS > _FAST_SUM_INPUTS else None
     join_chain(CHAINED)
 
     sums = tl.zeros([ROWS, TOKENS], tl.float32)
@@ -135,18 +162,29 @@ def matrix_kernel(
         channels = first + tl.arange(0, COLUMNS)[None, :]
         is_input = (token < tokens)[:, None] & ((channels < INPUTS) | (INPUTS % COLUMNS == 0))
         x = tl.load(X + token[:, None] * INPUTS + channels, mask=is_input, other=0.0)
-        sums = tl.dot(_stream(weight + starts, channels, INPUTS, COLUMNS), x.T, sums)
+        sums = tl.dot(_stream(weight + starts, channels, INPUTS, COLUMNS), x.T, sums, max_num_imprecise_acc=RUN)
         if GATED:
-            up_sums = tl.dot(_stream(Weights[1] + starts, channels, INPUTS, COLUMNS), x.T, up_sums)
+            up_sums = tl.dot(
+                _stream(Weights[1] + starts, channels, INPUTS, COLUMNS), x.T, up_sums, max_num_imprecise_acc=RUN
+            )
 
-    y = activate(sums + bias[:, None], ACTIVATION)
+    x_scales = _of_rows(XScales, tl.minimum(token, tokens - 1), 1.0)[None, :]
+    y = activate(sums * x_scales * scales[:, None] + bias[:, None], ACTIVATION)
     if GATED:
-        y *= up_sums + (0.0 if Biases[0] is None else tl.load(Biases[1] + rows).to(tl.float32)[:, None])
+        y *= up_sums * x_scales * _of_rows(Scales[1], rows, 1.0)[:, None] + _of_rows(Biases[1], rows, 0.0)[:, None]
     pointers = Out + token[None, :] * OUTPUTS + outputs[:, None]
     mask = is_row[:, None] & (token < tokens)[None, :]
     if ADD:
         y += tl.load(pointers, mask=mask).to(tl.float32)
     tl.store(pointers, y.to(Out.dtype.element_ty), mask=mask)
+
+
+class Scales(NamedTuple):
+    """What goes with FP8 weights, and with an input of e4m3 codes."""
+
+    weights: Sequence[Tensor]  # each `(outputs, 1)` in fp32
+    x: Tensor  # `(tokens, 1)`
+    dtype: torch.dtype  # of the output
 
 
 def streamed_linear(
@@ -157,6 +195,7 @@ def streamed_linear(
     activation: str | None = None,
     add_to: Tensor | None = None,
     rms_norm: tuple[Tensor, float] | None = None,
+    scales: Scales | None = None,
 ) -> Tensor:
     """`(tokens, inputs)` to `(tokens, outputs)`.
 
@@ -164,16 +203,17 @@ def streamed_linear(
         weights: Contiguous `(outputs, inputs)` matrices. Either all have a bias or none has.
         activation: With two matrices, the first one gates the second.
         add_to: A contiguous tensor that receives the output in place, added to its content.
-        rms_norm: The weight and epsilon of a norm on the input, for a single token only.
+        rms_norm: The weight and epsilon of a norm on the input, for a single 16-bit token only.
     """
     x = x.contiguous()
     tokens, inputs = x.shape
     gated = activation is not None and len(weights) == 2
     sizes = tuple(len(weight) for weight in weights[: 1 if gated else None])
-    out = x.new_empty(tokens, sum(sizes)) if add_to is None else add_to
-    tile = linear_tile(tokens, inputs, sum(sizes), gated)
+    out = x.new_empty(tokens, sum(sizes), dtype=scales.dtype if scales else x.dtype) if add_to is None else add_to
+    tile = linear_tile(tokens, inputs, sum(sizes), gated, scales is not None)
     grid = (sum(-(-size // tile.rows) for size in sizes),)
-    operands = x, tuple(weights), tuple(biases)
+    weight_scales, x_scales = scales[:2] if scales else ([None] * len(weights), None)
+    operands = x, x_scales, tuple(weights), tuple(weight_scales), tuple(biases)
     shape = sizes, inputs, activation, gated, add_to is not None
     options: dict[str, Any] = {
         "ROWS": tile.rows,

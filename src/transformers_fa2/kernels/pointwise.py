@@ -1,5 +1,7 @@
 """Norms and activations, forward only. Each reads its input once and computes in fp32."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,14 @@ from torch import Tensor
 
 from .chaining import join_chain, launch, power_of_two
 
-ACTIVATION_BLOCK = 1024
+BLOCK_CHANNELS = 1024
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool  # LayerNorm, and otherwise RMSNorm
 
 
 @triton.jit
@@ -28,23 +37,26 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def normalized(x, mask, weight, bias, eps, SIZE: tl.constexpr, CENTERED: tl.constexpr):
+    """One token in fp32, with zeros outside `mask`."""
+    if CENTERED:
+        x = tl.where(mask, x - tl.sum(x) / SIZE, 0.0)
+    return x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * weight.to(tl.float32) + bias
+
+
+@triton.jit
 def norm_kernel(
     X, Weight, Bias, Out, eps, SIZE: tl.constexpr, WIDTH: tl.constexpr, CENTERED: tl.constexpr, CHAINED: tl.constexpr
 ):
-    """A program owns one token. `CENTERED` is LayerNorm, and otherwise it is RMSNorm."""
+    """A program owns one token."""
     channels = tl.arange(0, WIDTH)
     mask = channels < SIZE
     offsets = tl.program_id(0).to(tl.int64) * SIZE + channels
     weight = tl.load(Weight + channels, mask=mask)
-    if Bias is not None:
-        bias = tl.load(Bias + channels, mask=mask)
+    bias = 0.0 if Bias is None else tl.load(Bias + channels, mask=mask)
     join_chain(CHAINED)
     x = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
-    if CENTERED:
-        x = tl.where(mask, x - tl.sum(x) / SIZE, 0.0)
-    x = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * weight.to(tl.float32)
-    if Bias is not None:
-        x += bias.to(tl.float32)
+    x = normalized(x, mask, weight, bias, eps, SIZE, CENTERED)
     tl.store(Out + offsets, x.to(Out.dtype.element_ty), mask=mask)
 
 
@@ -74,5 +86,5 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: b
 def activation(name: str, x: Tensor, up: Tensor | None = None) -> Tensor:
     """`name(x) * up` for `(tokens, size)`. It overwrites a contiguous `x`."""
     x, up = x.contiguous(), None if up is None else up.contiguous()
-    launch(activation_kernel, (len(x) * -(-x.shape[1] // ACTIVATION_BLOCK),), x, up, x.shape[1], ACTIVATION_BLOCK, name)
+    launch(activation_kernel, (len(x) * -(-x.shape[1] // BLOCK_CHANNELS),), x, up, x.shape[1], BLOCK_CHANNELS, name)
     return x

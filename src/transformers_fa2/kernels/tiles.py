@@ -56,20 +56,27 @@ def decode_tile(width: int, pairs: int) -> Tile:
     return Tile(16 if pairs <= 16 else 32, 64 if width <= 128 else 32, 4, 3)
 
 
-def streams_weights(device: torch.device, tokens: int, sizes: Sequence[int]) -> bool:
+def fp8_decode_tile(device: torch.device, width: int, pairs: int) -> Tile:
+    """It visits a page a step. Hopper's matrix units take as few as 8 pairs."""
+    return Tile(8 if pairs <= 8 and is_hopper(device) else 16, 64, 4, 3 if width <= 128 else 2)
+
+
+def streams_weights(device: torch.device, tokens: int, sizes: Sequence[int], fp8: bool = False) -> bool:
     """Whether `streamed_linear` beats cuBLAS and the small kernels around it, for matrices of these output sizes."""
     if tokens == 1:
         return True
     if not (is_hopper(device) or triton.knobs.runtime.interpret):
         return False
     # A lone matrix has too few programs, unless it is large and they are quick.
-    return tokens <= 64 if len(sizes) > 1 else tokens <= 32 and sizes[0] >= 4096
+    return tokens <= (128 if fp8 else 64) if len(sizes) > 1 else tokens <= 32 and sizes[0] >= 4096
 
 
-def linear_tile(tokens: int, inputs: int, outputs: int, gated: bool) -> Tile:
+def linear_tile(tokens: int, inputs: int, outputs: int, gated: bool, fp8: bool) -> Tile:
     """`rows` counts outputs, and `columns` inputs."""
     if triton.knobs.runtime.interpret:  # its time goes by the number of programs
         return Tile(64, 64, 4, 1)
+    if fp8:
+        return _fp8_linear_tile(tokens, inputs, outputs, gated)
     if tokens > 1:
         return Tile(64, 128, 4, 4 if gated else 6)
     rows = 2 if gated else 4
@@ -78,3 +85,11 @@ def linear_tile(tokens: int, inputs: int, outputs: int, gated: bool) -> Tile:
     if inputs > 8192 and outputs >= 4096:
         return Tile(2 * rows, 2048, 8, 1)
     return Tile(rows, 1024 if outputs <= inputs <= 8192 else 2048, 4, 1)
+
+
+def _fp8_linear_tile(tokens: int, inputs: int, outputs: int, gated: bool) -> Tile:
+    if tokens > 1:
+        return Tile(128, 128, 8, 4) if gated else Tile(64, 256, 4, 5) if tokens <= 64 else Tile(64, 128, 4, 7)
+    if gated or inputs < 4096:
+        return Tile(4, 512, 1, 1)
+    return Tile(16 if inputs > 8192 and outputs >= 4096 else 4, 2048, 4, 1)

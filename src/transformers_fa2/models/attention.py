@@ -9,15 +9,26 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
+from ..cache import FlashCache, StaticScales
 from ..compat import CACHE, as_keywords, continuous_cache, positional_names, update_cache, update_continuous_cache
 from ..ops.attention import Options, Problem, attend
 from ..ops.backends import HALF_TYPES
+from ..ops.fp8 import rounded
 from ..ops.rotary import apply_rotary
 from .masked import masked_attention
 from .plan import PLAN, Plan, is_explicit, make_plan, reach_of, wants_weights
 from .settings import is_flash, settings_of
 
 AttentionOutput = tuple[Tensor, Tensor | None]
+# True on an attention module whose keys and values are rounded to FP8.
+FP8_CACHE_ATTRIBUTE = "_fa2_fp8_cache"
+
+
+def fp8_cache_scales(attention: nn.Module) -> StaticScales | None:
+    """None unless the module was quantized with its cache."""
+    if not attention.__dict__.get(FP8_CACHE_ATTRIBUTE):
+        return None
+    return attention._buffers.get("k_scale"), attention._buffers.get("v_scale")
 
 
 class LayerParts(NamedTuple):
@@ -84,6 +95,8 @@ class FlashAttention2(nn.Module):
         query, key, value = self.split_heads(*(getattr(self, name)(hidden_states) for name in self.input_projections))
         query, key = apply_rotary(self.normalize_heads(query, key), *position_embeddings)
         states = self._in_one_type(query, key, value)
+        if scales := fp8_cache_scales(self):  # with any cache or none, so that no result depends on the chunks
+            states = states[0], rounded(states[1], scales[0]), rounded(states[2], scales[1])
         if continuous_cache(kwargs) is None:
             output, weights = self._cache_and_attend(*states, attention_mask, kwargs)
         else:
@@ -97,7 +110,8 @@ class FlashAttention2(nn.Module):
     ) -> AttentionOutput:
         cache: Cache | None = kwargs.pop(CACHE, None)
         plan, attention_mask = self._plan(query, attention_mask, cache, kwargs)
-        if plan.paged is not None and not is_explicit(attention_mask):
+        is_substituted = cache is not None and not isinstance(cache, FlashCache)
+        if plan.paged is not None and not is_substituted and not is_explicit(attention_mask):
             return plan.attend_paged(self.layer_idx, query, key, value, *self._settings()), None
         if cache is not None:
             key, value = (plan.to_rows(states).transpose(1, 2) for states in (key, value))
@@ -166,7 +180,10 @@ class FlashAttention2(nn.Module):
         """The autocast type, else the model's type before quantization, else that of the first projection."""
         if torch.is_autocast_enabled(device.type):
             return torch.get_autocast_dtype(device.type)
-        weight = getattr(getattr(self, self.input_projections[0]), "weight", None)
+        projection = getattr(self, self.input_projections[0])
+        if dtype := getattr(getattr(projection, "base_layer", projection), "unquantized_dtype", None):
+            return dtype
+        weight = getattr(projection, "weight", None)
         is_plain = isinstance(weight, Tensor) and weight.is_floating_point() and weight.dtype.itemsize > 1
         if weight is not None and is_plain and not vars(self.config).get("_is_quantized"):
             return weight.dtype

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache import PAGE_SIZE, Step, Store
+from ..cache import PAGE_SIZE, Fp8Pool, Pool, Step, Store
 from ..cache.pages import token_ranges
 from ..ops.attention import Offsets, Options, Problem, attend
 from ..ops.kvcache import CacheReader
@@ -41,19 +41,18 @@ class PagedAttention:
     def write_and_attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str) -> Tensor:
         pool = self.store.write(layer, self.step, k, v)
         needs_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-        if self.is_decode and not needs_gradient and not options.dropout_p:
+        if self.is_decode and not needs_gradient and not options.dropout_p and not isinstance(pool, Fp8Pool):
             reader = self._once(self._reader, q.device, options)
-            k_pages, v_pages = pool.unbind()
+            k_pages, v_pages = pool.pages.unbind()
             return reader.attend(q.view(-1, self.queries, *q.shape[1:]), k_pages, v_pages, backend)[0].flatten(0, 1)
         return self.attend_gathered(pool, q, k, v, options, backend)
 
-    def attend_gathered(self, pool: Tensor, q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str) -> Tensor:
+    def attend_gathered(self, pool: Pool, q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str) -> Tensor:
         """The new keys come from `k` and `v`: they carry gradients, and a window may not have stored them all."""
         queries, keys, slots, new = self._once(self._layout, q.device, options.left)
         if self.has_past:
             k, v = (
-                pages.flatten(0, 1).index_select(0, slots).to(fresh.dtype).index_copy_(0, new, fresh)
-                for pages, fresh in zip(pool, (k, v), strict=True)
+                pool.read(part, slots).to(fresh.dtype).index_copy_(0, new, fresh) for part, fresh in enumerate((k, v))
             )
         rows = len(self.active) if queries is None else 1
         q, k, v = (states.unflatten(0, (rows, len(states) // rows)) for states in (q, k, v))

@@ -18,6 +18,7 @@ _PLAIN_CLASS_HOMES = frozenset(
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
         "torch.distributed.fsdp.fully_sharded_data_parallel",
         "transformers.activations",
+        "transformers_fa2.fp8.linear",
     }
 )
 _PLAIN_CLASSES = frozenset(

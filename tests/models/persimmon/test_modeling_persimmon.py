@@ -11,11 +11,16 @@ class PersimmonModelTester(ModelTester):
     attention_class = PersimmonFlashAttention2
     variants = {"no_head_norms": {"qk_layernorm": False}, "quarter_rotary": {"partial_rotary_factor": 0.25}}
     lora_targets = ["query_key_value"]
+    stock_rounds_cache = False
 
 
 @on_every_backend
 class PersimmonModelTest(ModelTesterMixin, unittest.TestCase):
     tester = PersimmonModelTester()
+
+    def test_generate_padded_by_its_own_tokenizer(self):
+        """`test_generate_with_no_pad_or_eos_token` is the same test with an explicit mask."""
+        self.skipTest("Persimmon's tokenizer has no pad or eos token")
 
 
 class PersimmonLoadingTest(LoadingTesterMixin, unittest.TestCase):

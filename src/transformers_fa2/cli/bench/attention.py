@@ -12,13 +12,15 @@ from torch.nn.attention import SDPBackend
 from ...ops.attention import flash_attn_func, flash_attn_varlen_func
 from ...ops.backends import capability
 from ..common import fail, find_device, reported
+from ..report import JsonOption, Row, report
 from .measuring import Work, graph_seconds, kernel_seconds, median_seconds, taking_turns
 from .peers import find_fa3, sdpa, with_ratios
-from .report import JsonOption, Row, report
 
 # The backward pass has five matrix products to the forward's two.
 BACKWARD_FLOPS = 2.5
 CALLS_IN_A_ROW = 100
+# Each of two, three or four contenders then has each place in the order equally often.
+ROUNDS = 12
 
 
 class Shape(NamedTuple):
@@ -115,7 +117,8 @@ def _rates(shapes: tuple[Shape, ...], device: torch.device) -> tuple[list[Row], 
     for shape in shapes:
         for table, works, factor in zip(tables, _works(shape, device), (1, 1 + BACKWARD_FLOPS), strict=True):
             rates = {
-                name: factor * shape.flops / time / 1e12 for name, time in taking_turns(works, kernel_seconds).items()
+                name: factor * shape.flops / time / 1e12
+                for name, time in taking_turns(works, kernel_seconds, ROUNDS).items()
             }
             table.append({"shape": str(shape), **rates})
     return with_ratios(tables[0]), with_ratios(tables[1])

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
+from ...cache import PAGE_SIZE, Fp8Pool
 from ...ops.kvcache import flash_attn_with_kvcache
+from ..report import Row
 from .measuring import graph_seconds
 from .peers import find_fa3, sdpa, with_ratios
-from .report import Row
 
 SHAPES = ((1, 4096), (1, 32768), (7, 32768), (64, 2048), (256, 512))
+FP8_SHAPES = ((7, 32768), (120, 2048))
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 # Each contender goes through this many bytes of different caches, so that none is served from L2.
 ROTATION_BYTES = 400_000_000
@@ -40,3 +42,24 @@ def _measure(rows: int, length: int, device: torch.device) -> Row:
 def decode_kernel(device: torch.device) -> list[Row]:
     """Terabytes of cache read a second, the merge of the splits included."""
     return with_ratios([_measure(rows, length, device) for rows, length in SHAPES])
+
+
+def _measure_fp8(rows: int, length: int, device: torch.device) -> Row:
+    """The same keys and values: dense for the 16-bit kernel, which is its best layout, and in pages for the other."""
+    from ...kernels.fp8.decode import fp8_decode, fp8_splits_to_fill
+
+    q = torch.randn(rows, 1, HEADS, HEAD_DIM, dtype=torch.bfloat16, device=device)
+    states = torch.randn(2, rows, KV_HEADS, length, HEAD_DIM, dtype=q.dtype, device=device).transpose(2, 3)
+    pool = Fp8Pool(rows * length // PAGE_SIZE, (KV_HEADS, HEAD_DIM), q.dtype, device)
+    pool.write(torch.arange(rows * length, device=device), states.flatten(1, 2), (None, None))
+    table = torch.arange(pool.pages.shape[1], dtype=torch.int32, device=device).view(rows, -1)
+    addresses = torch.tensor([table.data_ptr(), table.stride(0), *(part.data_ptr() for part in pool.pages)]).to(device)
+    pages = (addresses[2], addresses[3]), addresses[:2], torch.full((rows,), length, device=device), KV_HEADS, PAGE_SIZE
+    splits = fp8_splits_to_fill(device, rows * KV_HEADS)
+    sixteen = graph_seconds([lambda: flash_attn_with_kvcache(q, states[0], states[1], backend="triton")] * 4)
+    eight = graph_seconds([lambda: fp8_decode(q, *pages, -1, HEAD_DIM**-0.5, splits)] * 4)
+    return {"shape": f"{rows} x {length}", "bfloat16": sixteen * 1e6, "FP8": eight * 1e6, "speed-up": sixteen / eight}
+
+
+def fp8_decode_kernel(device: torch.device) -> list[Row]:
+    return [_measure_fp8(rows, length, device) for rows, length in FP8_SHAPES]

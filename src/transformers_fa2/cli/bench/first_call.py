@@ -8,9 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from ..report import Row
 from .geometries import build_model
 from .measuring import wall_seconds
-from .report import Row
 
 
 def _two_calls(model_name: str, device: torch.device, dtype: torch.dtype, triton_cache: str) -> Row:

@@ -7,9 +7,9 @@ import torch
 import typer
 
 from ..common import DataType, find_device, reported
+from ..report import JsonOption, Row, report
 from .geometries import MODEL_HELP, SMOLLM2, build_model, use_flash
 from .measuring import extra_bytes, median_seconds
-from .report import JsonOption, Row, report
 
 # A fine-tuning batch with log-normal lengths for a GPU, and a smaller one, half padding, for a CPU.
 DEFAULTS = {

@@ -1,37 +1,19 @@
-"""`transformers-fa2 bench generate`: `model.generate`, host loop and all, beside stock and against the floor."""
+"""`transformers-fa2 bench generate`: `model.generate` beside stock, and against the floor."""
 
-import contextlib
-import functools
-import gc
-import statistics
-import time
-from typing import Annotated, Any, NamedTuple
-from unittest import mock
+from typing import Annotated
 
 import torch
 import typer
 
+from ...ops.fp8 import has_fp8_units
 from ..common import DataType, fail, find_device, reported
-from .decode_kernel import decode_kernel
+from ..report import JsonOption, Row, report
+from .decode_kernel import decode_kernel, fp8_decode_kernel
 from .first_call import first_call
-from .geometries import MODEL_HELP, SMOLLM2, build_model, use_flash
-from .measuring import read_bandwidth, wall_seconds
-from .report import JsonOption, Row, report
-
-
-class Case(NamedTuple):
-    rows: int
-    prompt: int
-    new_tokens: int
-    model: str = "mistral-7b"
-    ragged: bool = False  # prompts from the whole length down to a tenth of it
-    sampled: bool = False
-    compiled_peer: bool = False  # by default only where stock's compile, a minute for each shape, helps it most
-    repeats: int = 1
-
-    def lengths(self) -> list[int]:
-        return (self.prompt - torch.linspace(0, 0.9 * self.prompt * self.ragged, self.rows).ceil().long()).tolist()
-
+from .generate_fp8 import FP8_CASES, fp8_rows
+from .geometries import MODEL_HELP, SMOLLM2, build_model
+from .measuring import read_bandwidth
+from .timed_generation import Case, Contender, measure, release
 
 CASES = {
     "cuda": {
@@ -47,130 +29,75 @@ CASES = {
     "cpu": {"short": Case(1, 64, 32, SMOLLM2, repeats=5), "ragged": Case(16, 64, 32, SMOLLM2, ragged=True, repeats=5)},
 }
 GPU_EXTRAS = ("kernel", "first-call")
-CONTENDERS = {
-    "ours": {},
-    "sdpa": {},
-    "sdpa, compiled": {"cache_implementation": "static"},
-}
+CASE_HELP = (
+    f"By default all. On a GPU: {', '.join([*CASES['cuda'], *GPU_EXTRAS])}. "
+    f"With --fp8: {', '.join(FP8_CASES['cuda'])}, kernel."
+)
 
 
-def _run(model: Any, case: Case, contender: str) -> tuple[float, float, float]:
-    """Seconds to the first token's logits, seconds in all, and the GPU's peak bytes."""
-    use_flash(model, contender == "ours")
-    device, on_gpu = model.device, model.device.type == "cuda"
-    input_ids = torch.randint(model.config.vocab_size, (case.rows, case.prompt), device=device)
-    mask = (torch.arange(case.prompt, 0, -1) <= torch.tensor(case.lengths())[:, None]).long().to(device)
-    sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case.sampled else {"do_sample": False}
-    # The check for an end of text stays in the loop, with a token that never comes.
-    ending = {"max_new_tokens": case.new_tokens, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
-    marks: list[float] = []
-
-    def timed_prefill(*args: Any, **kwargs: Any) -> Any:
-        outputs = type(model)._prefill(model, *args, **kwargs)
-        torch.get_device_module(device).synchronize()
-        marks.append(time.perf_counter())
-        return outputs
-
-    call = functools.partial(
-        model.generate, input_ids, attention_mask=mask, **sampling, **ending, **CONTENDERS[contender]
-    )
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    with mock.patch.object(model, "_prefill", timed_prefill):  # a hook would put `generate` on a slower path
-        seconds = wall_seconds(call, device)
-        after_first = time.perf_counter() - marks[0]
-    return seconds - after_first, seconds, torch.cuda.max_memory_allocated() if on_gpu else 0
-
-
-def _step_bytes(model: Any, case: Case) -> float:
-    """What a decode step must read, on average: every weight but the embedding, and the real keys and values."""
-    config = model.config
-    weights = sum(
-        weight.nbytes for name, weight in model.named_parameters(remove_duplicate=False) if "embed_tokens" not in name
-    )
-    window = getattr(config, "sliding_window", None) or float("inf")
-    tokens = sum(min(length + case.new_tokens / 2, window) for length in case.lengths())
-    width = (
-        getattr(config, "num_key_value_heads", config.num_attention_heads) * model.model.layers[0].self_attn.head_dim
-    )
-    return weights + tokens * config.num_hidden_layers * 2 * width * model.dtype.itemsize
-
-
-def _measure(model: Any, name: str, case: Case, contenders: list[str], bandwidth: float | None) -> list[Row]:
-    """Each contender's first whole call warms it up, and is not counted. With several repeats they take turns."""
-    runs: dict[str, list[tuple[float, float, float]]] = {contender: [] for contender in contenders}
-    for repeat in range(case.repeats):
-        for contender in contenders:
-            with contextlib.suppress(torch.OutOfMemoryError):
-                if not repeat:
-                    _release()
-                    _run(model, case, contender)
-                runs[contender].append(_run(model, case, contender))
-    kind = " ragged" * case.ragged + ", sampled" * case.sampled
-    label = {
-        "case": name,
-        "model": case.model,
-        "rows x in / out": f"{case.rows} x {case.prompt} / {case.new_tokens}{kind}",
-    }
-    return [label | {"contender": who} | _figures(model, case, runs[who], bandwidth) for who in contenders]
-
-
-def _figures(model: Any, case: Case, runs: list[tuple[float, float, float]], bandwidth: float | None) -> Row:
-    if not runs:
-        return {"note": "out of memory"}
-    first, total, peak = map(statistics.median, zip(*runs, strict=True))
-    step = (total - first) / (case.new_tokens - 1)
-    row = {"first token, ms": first * 1e3, "step, ms": step * 1e3, "tokens/s": case.rows * case.new_tokens / total}
-    if bandwidth is not None:
-        floor = _step_bytes(model, case) / bandwidth
-        row |= {"floor, ms": floor * 1e3, "step / floor": step / floor, "peak, GB": peak / 1e9}
-    return row
-
-
-def _release() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def _rows(
+    cases: dict[str, Case],
+    device: torch.device,
+    dtype: torch.dtype,
+    bandwidth: float | None,
+    peers: bool,
+    peer_tokens: int | None,
+) -> list[Row]:
+    rows: list[Row] = []
+    model, loaded = None, None
+    for name, case in cases.items():
+        if case.model != loaded:
+            model = None
+            release()
+            model, loaded = build_model(case.model, device, dtype), case.model
+        contenders = [Contender("ours", flash=True)] + [Contender("sdpa", most_tokens=peer_tokens)] * peers
+        if peers and case.compiled_peer:
+            contenders.append(Contender("sdpa, compiled", compiled=True, most_tokens=peer_tokens))
+        rows += measure(model, name, case, contenders, bandwidth)
+    return rows
 
 
 def generate(
-    names: Annotated[
-        list[str] | None,
-        typer.Option("--case", help=f"By default all. On a GPU: {', '.join([*CASES['cuda'], *GPU_EXTRAS])}."),
-    ] = None,
+    names: Annotated[list[str] | None, typer.Option("--case", help=CASE_HELP)] = None,
     model_name: Annotated[
         str | None, typer.Option("--model", help=f"In place of each case's own. {MODEL_HELP}")
     ] = None,
+    fp8: Annotated[bool, typer.Option("--fp8", help="Time FP8 beside 16 bits, on its own cases.")] = False,
     peers: Annotated[bool, typer.Option(help="Time stock transformers too.")] = True,
+    peer_tokens: Annotated[
+        int | None, typer.Option(min=2, help="Stop the peers after so many new tokens, and extrapolate.")
+    ] = None,
     compile_all: Annotated[
-        bool, typer.Option("--compile-all", help="Time stock's compiled step in every case.")
+        bool, typer.Option("--compile-all", help="Time stock's compiled step in every 16-bit case.")
     ] = False,
     dtype: DataType = DataType.auto,
     json_path: JsonOption = None,
 ) -> None:
     """Time `generate`. A step's floor is the bytes that it must read, over the measured read bandwidth."""
     device = find_device()
-    cases, on_gpu = CASES[device.type], device.type == "cuda"
-    known = [*cases, *GPU_EXTRAS * on_gpu]
+    on_gpu = device.type == "cuda"
+    cases = (FP8_CASES if fp8 else CASES)[device.type]
+    known = [*cases, *(["kernel"] * has_fp8_units(device) if fp8 else GPU_EXTRAS * on_gpu)]
     if unknown := set(names or ()) - set(known):
         fail(f"unknown case {', '.join(sorted(unknown))}; on this device there are {', '.join(known)}.")
     names = names or known
+    cases = {
+        name: case._replace(
+            model=model_name or case.model, compiled_peer=case.compiled_peer or (compile_all and on_gpu)
+        )
+        for name, case in cases.items()
+        if name in names
+    }
     bandwidth = read_bandwidth(device) if on_gpu else None
-    rows: list[Row] = []
-    model, loaded = None, None
+    tables: dict[str, list[Row]] = {}
     with reported("the benchmark failed"):
-        for name in (name for name in cases if name in names):
-            case = cases[name]._replace(model=model_name or cases[name].model)
-            if case.model != loaded:
-                model = None
-                _release()
-                model, loaded = build_model(case.model, device, dtype.on(device)), case.model
-            count = 1 if not peers else 3 if on_gpu and (case.compiled_peer or compile_all) else 2
-            rows += _measure(model, name, case, list(CONTENDERS)[:count], bandwidth)
-        model = None
-        _release()
-        title = "generate" if bandwidth is None else f"generate, at {bandwidth / 1e12:.2f} TB/s of read bandwidth"
-        tables = {title: rows} if rows else {}
-        if "kernel" in names:
+        if cases:
+            title = "generate" if bandwidth is None else f"generate, at {bandwidth / 1e12:.2f} TB/s of read bandwidth"
+            tables[title] = (fp8_rows if fp8 else _rows)(cases, device, dtype.on(device), bandwidth, peers, peer_tokens)
+            release()
+        if "kernel" in names and fp8:
+            tables["Decode kernel, microseconds"] = fp8_decode_kernel(device)
+        elif "kernel" in names:
             tables["Decode kernel, TB/s"] = decode_kernel(device)
         if "first-call" in names:
             tables["First call"] = first_call(model_name or "mistral-7b", device, dtype.on(device))

@@ -19,7 +19,7 @@ def wall_seconds(work: Work, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def taking_turns(works: dict[str, Work], clock: Callable[[Work], float], rounds: int = 3) -> dict[str, float]:
+def taking_turns(works: dict[str, Work], clock: Callable[[Work], float], rounds: int) -> dict[str, float]:
     """Each contender's median. The order rotates, since a GPU slows down as it heats up."""
     names = list(works)
     times: dict[str, list[float]] = {name: [] for name in names}
@@ -40,7 +40,7 @@ def kernel_seconds(work: Work) -> float:
     """The median time on the GPU, with its L2 cache flushed before each run."""
     from triton.testing import do_bench
 
-    return do_bench(work, warmup=10, rep=40, return_mode="median") / 1e3
+    return do_bench(work, warmup=5, rep=20, return_mode="median") / 1e3
 
 
 def graph_seconds(works: list[Work]) -> float:

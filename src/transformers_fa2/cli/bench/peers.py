@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...ops.backends import capability
-from .report import Row
+from ..report import Row
 
 
 def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool = True) -> Tensor:

@@ -1,4 +1,4 @@
-"""Show a benchmark's results, and save them with what they were measured on."""
+"""Show tables of results, and save them with what they were measured on."""
 
 import json
 import shlex
@@ -11,8 +11,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from ..common import reported
-from ..env import environment
+from .common import reported
+from .env import environment
 
 Row = dict[str, Any]
 JsonOption = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")]
@@ -20,7 +20,8 @@ JsonOption = Annotated[Path | None, typer.Option("--json", dir_okay=False, help=
 
 def cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+        size = abs(value)
+        return f"{value:,.{0 if size >= 100 else 1 if size >= 10 else 4 if 0 < size < 0.1 else 2}f}"
     return "" if value is None else str(value)
 
 

@@ -1,0 +1,125 @@
+"""Time `model.generate`, host loop and all, and set its step against the floor."""
+
+import contextlib
+import functools
+import gc
+import statistics
+import time
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from ...models.attention import fp8_cache_scales
+from ..report import Row
+from .geometries import use_flash
+from .measuring import wall_seconds
+
+
+class Case(NamedTuple):
+    rows: int
+    prompt: int
+    new_tokens: int
+    model: str = "mistral-7b"
+    ragged: bool = False  # prompts from the whole length down to a tenth of it
+    sampled: bool = False
+    compiled_peer: bool = False  # by default only where stock's compile, a minute for each shape, helps it most
+    repeats: int = 1
+
+    def up_to(self, new_tokens: int | None) -> "Case":
+        return self._replace(new_tokens=min(self.new_tokens, new_tokens or self.new_tokens))
+
+    def lengths(self) -> list[int]:
+        return (self.prompt - torch.linspace(0, 0.9 * self.prompt * self.ragged, self.rows).ceil().long()).tolist()
+
+
+class Contender(NamedTuple):
+    name: str
+    flash: bool = False
+    compiled: bool = False
+    most_tokens: int | None = None  # stop after so many, to save time
+    warm_up_tokens: int | None = None  # by default all, since cuDNN plans anew for each length
+
+
+def _run(model: Any, case: Case, contender: Contender) -> tuple[float, float, float]:
+    """Seconds to the first token's logits, seconds in all, and the GPU's peak bytes."""
+    use_flash(model, contender.flash)
+    device, on_gpu = model.device, model.device.type == "cuda"
+    input_ids = torch.randint(model.config.vocab_size, (case.rows, case.prompt), device=device)
+    mask = (torch.arange(case.prompt, 0, -1) <= torch.tensor(case.lengths())[:, None]).long().to(device)
+    sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case.sampled else {"do_sample": False}
+    # The check for an end of text stays in the loop, with a token that never comes.
+    ending = {"max_new_tokens": case.new_tokens, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
+    marks: list[float] = []
+
+    def timed_prefill(*args: Any, **kwargs: Any) -> Any:
+        outputs = type(model)._prefill(model, *args, **kwargs)
+        torch.get_device_module(device).synchronize()
+        marks.append(time.perf_counter())
+        return outputs
+
+    cache = {"cache_implementation": "static"} if contender.compiled else {}
+    call = functools.partial(model.generate, input_ids, attention_mask=mask, **sampling, **ending, **cache)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    with mock.patch.object(model, "_prefill", timed_prefill):  # a hook would put `generate` on a slower path
+        seconds = wall_seconds(call, device)
+        after_first = time.perf_counter() - marks[0]
+    return seconds - after_first, seconds, torch.cuda.max_memory_allocated() if on_gpu else 0
+
+
+def _step_bytes(model: Any, case: Case, flash: bool) -> float:
+    """What a decode step must read, on average: every weight but the embedding, and the real keys and values."""
+    config = model.config
+    weights = sum(
+        weight.nbytes for name, weight in model.named_parameters(remove_duplicate=False) if "embed_tokens" not in name
+    )
+    window = getattr(config, "sliding_window", None) or float("inf")
+    tokens = sum(min(length + case.new_tokens / 2, window) for length in case.lengths())
+    width = (
+        getattr(config, "num_key_value_heads", config.num_attention_heads) * model.model.layers[0].self_attn.head_dim
+    )
+    itemsize = 1 if flash and fp8_cache_scales(model.model.layers[0].self_attn) else model.dtype.itemsize
+    return weights + tokens * config.num_hidden_layers * 2 * width * itemsize
+
+
+def measure(model: Any, name: str, case: Case, contenders: list[Contender], bandwidth: float | None) -> list[Row]:
+    """Each contender's first call warms it up, and is not counted. With several repeats they take turns."""
+    runs: dict[Contender, list[tuple[float, float, float]]] = {contender: [] for contender in contenders}
+    for repeat in range(case.repeats):
+        for contender in contenders:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                if not repeat:
+                    release()
+                    _run(model, case.up_to(contender.warm_up_tokens or contender.most_tokens), contender)
+                runs[contender].append(_run(model, case.up_to(contender.most_tokens), contender))
+    kind = " ragged" * case.ragged + ", sampled" * case.sampled
+    label = {
+        "case": name,
+        "model": case.model,
+        "rows x in / out": f"{case.rows} x {case.prompt} / {case.new_tokens}{kind}",
+    }
+    return [label | {"contender": who.name} | _figures(model, case, who, runs[who], bandwidth) for who in contenders]
+
+
+def _figures(
+    model: Any, case: Case, contender: Contender, runs: list[tuple[float, float, float]], bandwidth: float | None
+) -> Row:
+    if not runs:
+        return {"note": "out of memory"}
+    first, total, peak = map(statistics.median, zip(*runs, strict=True))
+    timed = case.up_to(contender.most_tokens)
+    step = (total - first) / (timed.new_tokens - 1)
+    rate = case.rows * case.new_tokens / (first + step * (case.new_tokens - 1))
+    row: Row = {"first token, ms": first * 1e3, "step, ms": step * 1e3, "tokens/s": rate}
+    if timed != case:
+        row["note"] = f"timed for {timed.new_tokens} tokens; tokens/s extrapolated"
+    if bandwidth is not None:
+        floor = _step_bytes(model, timed, contender.flash) / bandwidth
+        row |= {"floor, ms": floor * 1e3, "step / floor": step / floor, "peak, GB": peak / 1e9}
+    return row
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

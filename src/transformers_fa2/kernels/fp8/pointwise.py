@@ -1,0 +1,89 @@
+"""What comes before and after a product on the FP8 units."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..chaining import join_chain, launch, power_of_two
+from ..pointwise import BLOCK_CHANNELS, Norm, activate, normalized
+from .rounding import scale_for, to_codes
+
+
+@triton.jit
+def quantize_kernel(
+    X,
+    Up,
+    Weight,
+    Bias,
+    Static,
+    Codes,
+    Scales,
+    eps,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CENTERED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """A program owns one token."""
+    channels = tl.arange(0, WIDTH)
+    mask = channels < SIZE
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + channels
+    if Weight is not None:
+        weight = tl.load(Weight + channels, mask=mask, other=0.0)
+        bias = 0.0 if Bias is None else tl.load(Bias + channels, mask=mask, other=0.0)
+    join_chain(CHAINED)
+    x = activate(tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32), ACTIVATION)
+    if Up is not None:
+        x *= tl.load(Up + offsets, mask=mask, other=0.0).to(tl.float32)
+    if Weight is not None:
+        x = normalized(x, mask, weight, bias, eps, SIZE, CENTERED)
+    scale = scale_for(tl.max(tl.abs(x)), Static)
+    tl.store(Codes + offsets, to_codes(x * (1.0 / scale)), mask=mask)
+    tl.store(Scales + tl.program_id(0), scale)
+
+
+@triton.jit
+def add_scaled_kernel(
+    Sums, XScales, WeightScales, Bias, Out, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+):
+    """A program owns `BLOCK` channels of one token."""
+    blocks: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    channels = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    mask = channels < SIZE
+    scales = tl.load(WeightScales + channels, mask=mask)
+    bias = 0.0 if Bias is None else tl.load(Bias + channels, mask=mask).to(tl.float32)
+    join_chain(CHAINED)
+    y = tl.load(Sums + token * SIZE + channels, mask=mask) * scales * tl.load(XScales + token) + bias
+    out = Out + token * SIZE + channels
+    tl.store(out, (y + tl.load(out, mask=mask).to(tl.float32)).to(Out.dtype.element_ty), mask=mask)
+
+
+def quantize(
+    x: Tensor,
+    static: Tensor | None,
+    *,
+    norm: Norm | None = None,
+    activation: str | None = None,
+    up: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The codes and the `(tokens, 1)` scales of `norm(x)`, or of `activation(x) * up`, for `(tokens, size)`."""
+    x, up = x.contiguous(), None if up is None else up.contiguous()
+    codes, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty((len(x), 1), dtype=torch.float32)
+    weight, bias, eps, centered = norm or (None, None, 0.0, False)
+    width = power_of_two(x.shape[1])
+    launch(
+        *(quantize_kernel, (len(x),), x, up, weight, bias, static, codes, scales, eps),
+        *(x.shape[1], width, centered, activation),
+        num_warps=min(max(width // 512, 1), 16),
+    )
+    return codes, scales
+
+
+def add_scaled(out: Tensor, sums: Tensor, x_scales: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
+    """Scale a product of codes, and add it to `out` in place. Both are contiguous `(tokens, size)`."""
+    grid = (len(out) * -(-out.shape[1] // BLOCK_CHANNELS),)
+    launch(add_scaled_kernel, grid, sums, x_scales, weight_scales, bias, out, out.shape[1], BLOCK_CHANNELS)
+    return out

@@ -1,0 +1,98 @@
+"""FP8 arithmetic in torch. It defines what the kernels compute, and runs wherever they cannot.
+
+A tensor is held as e4m3 codes times fp32 scales. A scale is static, or comes from the largest magnitude along the last
+dimension. A value beyond its scale's range saturates. Gradients pass through the rounding as if it were not there.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels.fp8 import FAST_SUM_INPUTS
+from .backends import HALF_TYPES, capability, inference_obstacle, without_autocast
+
+FP8 = torch.float8_e4m3fn
+LARGEST = 448.0
+LEAST_SCALE = 2.0**-60
+
+
+@torch.compiler.assume_constant_result
+def has_fp8_units(device: torch.device) -> bool:
+    return capability(device) >= (8, 9)
+
+
+def to_fp8(x: Tensor, static: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The codes, and the scales with a last dimension of 1."""
+    x = x.detach().float()
+    scales = x.abs().amax(-1, keepdim=True) / LARGEST if static is None else static.to(x).expand(*x.shape[:-1], 1)
+    scales = scales.clamp(min=LEAST_SCALE)
+    return (x / scales).clamp_(-LARGEST, LARGEST).to(FP8), scales
+
+
+def from_fp8(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return codes.float().mul_(scales).to(dtype)
+
+
+def rounded(x: Tensor, static: Tensor | None = None) -> Tensor:
+    """`x` as FP8 would hold it."""
+    held = from_fp8(*to_fp8(x, static), x.dtype)
+    return held + (x - x.detach()) if x.requires_grad else held
+
+
+def fits_fp8_units(weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `multiply` can run there, with an output of this type."""
+    return has_fp8_units(weight.device) and dtype in HALF_TYPES and not (weight.shape[0] % 16 or weight.shape[1] % 16)
+
+
+def multiply(
+    x: tuple[Tensor, Tensor], weight: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """A linear layer on the codes and scales of `(tokens, inputs)`. Without FP8 units, the weight is expanded."""
+    codes, scales = x
+    bias = None if bias is None else bias.to(dtype)
+    if fits_fp8_units(weight, dtype) and len(codes):
+        is_short = weight.shape[1] <= FAST_SUM_INPUTS
+        return torch._scaled_mm(
+            codes, weight.T, scales, weight_scale.view(1, -1), bias, out_dtype=dtype, use_fast_accum=is_short
+        )
+    return F.linear(from_fp8(codes, scales, dtype), from_fp8(weight, weight_scale, dtype), bias)
+
+
+def _input_codes(x: Tensor, static: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`to_fp8` for `(tokens, inputs)`, contiguous, and in one pass where the kernel can run."""
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and has_fp8_units(x.device) and len(x) and not inference_obstacle("auto", x.device, x.dtype, 0):
+        from ..kernels.fp8.pointwise import quantize
+
+        return quantize(x, static)
+    codes, scales = to_fp8(x, static)
+    return codes.contiguous(), scales.contiguous()
+
+
+class _Linear(torch.autograd.Function):
+    """It keeps nothing for the backward pass but the 8-bit weight."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, static: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(weight, weight_scale)
+        with without_autocast(x.device):
+            out = multiply(_input_codes(x.reshape(-1, x.shape[-1]), static), weight, weight_scale, bias, x.dtype)
+        return out.view(*x.shape[:-1], len(weight)).detach()  # autograd forbids writing to a function's view
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        weight, weight_scale = ctx.saved_tensors
+        grad_x = grad_out @ from_fp8(weight, weight_scale, grad_out.dtype) if ctx.needs_input_grad[0] else None
+        grad_bias = grad_out.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[3] else None
+        return grad_x, None, None, grad_bias, None
+
+
+def fp8_linear(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, static: Tensor | None) -> Tensor:
+    """`F.linear` with the input rounded to FP8, for e4m3 weights with `(outputs, 1)` scales."""
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    return _Linear.apply(x, weight, weight_scale, bias, static)
