@@ -1,7 +1,10 @@
 """`transformers-fa2 quantize`, and `--fp8` of the other commands."""
 
+import contextlib
+import itertools
 import json
 import math
+import shutil
 import tempfile
 import unittest
 from pathlib import Path
@@ -70,8 +73,12 @@ class QuantizeTest(TinyModelFolder, unittest.TestCase):
         self.output.mkdir()
         (notes := self.output / "notes.txt").write_text("w5 w6 w7 w8")
         self.assert_one_line(self.quantize(), "pass --overwrite")
+        (self.output / "config.json").write_text('{"port": 1}')
         self.assert_one_line(self.quantize("--overwrite"), "only a checkpoint")
         self.model.save_pretrained(self.output)
+        (self.output / ".git").mkdir()
+        self.assert_one_line(self.quantize("--overwrite"), "only a checkpoint")
+        (self.output / ".git").rmdir()
         self.assert_one_line(self.quantize("--overwrite", model=self.output), "would delete")
         self.assert_one_line(self.quantize("--overwrite", text=notes), "would delete")
         self.assertTrue(notes.exists())
@@ -88,6 +95,29 @@ class QuantizeTest(TinyModelFolder, unittest.TestCase):
         with interrupted:
             self.assertNotEqual(self.quantize("--overwrite", "--no-kv-cache").exit_code, 0)
         self.assertEqual(((self.output / "config.json").read_text(), self.names()), (before, ["out", "text.txt"]))
+
+    def test_an_interruption_among_the_last_moves_is_undone(self):
+        self.quantize()
+        before, rename = {path.name: path.read_bytes() for path in self.output.iterdir()}, Path.rename
+        for last in (2, len(before) + 2):
+            calls = itertools.count()
+
+            def interrupted(source, target, calls=calls, last=last):
+                if next(calls) == last:
+                    raise KeyboardInterrupt
+                return rename(source, target)
+
+            with mock.patch.object(Path, "rename", interrupted):
+                self.assertNotEqual(self.quantize("--overwrite", "--no-kv-cache").exit_code, 0)
+            self.assertEqual({path.name: path.read_bytes() for path in self.output.iterdir()}, before)
+
+    def test_into_the_working_directory_with_the_generation_settings(self):
+        model = shutil.copytree(self.folder, self.work / "model")
+        (model / "generation_config.json").write_text('{"temperature": 0.9, "top_p": 0.6}')
+        self.output.mkdir()
+        with contextlib.chdir(self.output):
+            run("quantize", model, "--calibration", self.text, "--output", ".")
+            self.assertEqual(json.loads(Path("generation_config.json").read_text())["top_p"], 0.6)
 
     def test_generate_in_fp8(self):
         model = AutoModelForCausalLM.from_pretrained(self.folder, attn_implementation="flash_attention_2")

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import tempfile
 import unittest
 
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlavaConfig, LlavaFor
 from tests.model_tester import random_ids, randomized, tensor
 from tests.models.llama import test_modeling_llama
 from tests.testing_utils import DEVICE
-from transformers_fa2 import LlamaFlashAttention2, describe, patch
+from transformers_fa2 import LlamaFlashAttention2, describe, fp8, patch
 
 BEFORE_AND_AFTER = """
 import torch
@@ -78,3 +79,6 @@ class OtherModelsTest(unittest.TestCase):
             self.assertIsInstance(model.model.language_model.layers[0].self_attn, LlamaFlashAttention2)
             torch.testing.assert_close(*(m(**inputs).logits[mask > 0] for m in (model, stock)), atol=1e-4, rtol=0)
             self.assertTrue(torch.equal(*(m.generate(**inputs, max_new_tokens=4) for m in (model, stock))))
+        fp8.quantize(built.model.language_model)
+        with tempfile.TemporaryDirectory() as folder, self.assertRaisesRegex(ValueError, "only be saved by itself"):
+            built.save_pretrained(folder)

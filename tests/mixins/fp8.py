@@ -103,7 +103,9 @@ class Fp8TesterMixin:
         logits = ours(input_ids, documents).logits[documents > 0]
         self.assert_rounds_alike(logits, lambda m: alone(m, input_ids, documents), eager, ours, kv_cache)
         cache = self.check_fp8_generation(eager, ours, kv_cache=kv_cache)[CACHE]
-        self.assertEqual({pool.stored_dtype for pool in cache.store.pools}, {FP8 if kv_cache else self.dtype})
+        self.assertEqual(
+            {pool.pages.element_size() for pool in cache.store.pools}, {1 if kv_cache else self.dtype.itemsize}
+        )
         self.assertEqual(cache.layers[0].keys.dtype, self.dtype)
         self.assertEqual(len(graphs_of(ours.model)), int(self.has_graphs))
 
@@ -189,6 +191,16 @@ class Fp8TesterMixin:
         eight, sixteen = (cache.layers[0].values[:, :, :9] for cache in caches)
         self.assertLess(distance(eight, fake_round(sixteen.float())), distance(eight, sixteen) / 3)
         self.assertLess(caches[0].nbytes, 0.6 * caches[1].nbytes)
+
+    @parameterized.expand([({},), ({"max_batch_size": 3, "max_cache_len": 9},)])
+    def test_fp8_does_not_outlast_a_reset_of_the_cache(self, limits):
+        skip_when_interpreted(self)
+        eager, ours = self.quantized()
+        cache = FlashCache(ours.config, **limits)
+        self.check_fp8_generation(eager, ours, **{CACHE: cache})
+        self.assertEqual(cache.store.stored_dtype, FP8)
+        cache.reset()
+        self.check_generation(self.models(), RIGHT, **{CACHE: cache})
 
     def test_fp8_with_lora_and_its_gradients(self):
         skip_when_interpreted(self)

@@ -5,11 +5,13 @@ import json
 import pickle
 import tempfile
 from pathlib import Path
+from unittest import mock
 
+import peft
 import torch
 from parameterized import parameterized
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
 from tests.mixins.fp8 import FP8, SCHEMES, calibration, distance, fake_round
 from tests.mixins.generation import DETAILS
@@ -63,6 +65,7 @@ class Fp8CheckpointTesterMixin:
         )
         self.assertFalse(any(info.values()), info)
         loaded.to(DEVICE).save_pretrained(folder / "again")
+        self.assertEqual(*(json.loads((it / "config.json").read_text()) for it in (folder, folder / "again")))
         input_ids = random_ids(2, 7)
         for other in (
             loaded,
@@ -71,7 +74,6 @@ class Fp8CheckpointTesterMixin:
             copy.deepcopy(model),
         ):
             self.assertTrue(torch.equal(other(input_ids).logits, model(input_ids).logits))
-            self.assertEqual(other.config.quantization_config, model.config.quantization_config)
             self.assertEqual({p.dtype for n, p in other.model.layers.named_parameters() if p.ndim == 2}, {FP8})
 
     @parameterized.expand(SCHEMES)
@@ -161,12 +163,28 @@ class Fp8CheckpointTesterMixin:
         self.assertIn("in torch.bfloat16", describe(copy.deepcopy(model).to(torch.bfloat16)))
         self.assert_same_fp8_logits(unpatch(model), before)
 
-    def test_fp8_leaves_a_shared_config_alone(self):
-        config = self.tester.config()
-        first, second = (AutoModelForCausalLM.from_config(config) for _ in range(2))
-        fp8.quantize(first)
-        self.assertFalse(hasattr(second.config, "quantization_config"))
-        self.assertIs(first.model.layers[0].self_attn.config, first.config)
+    @parameterized.expand([("decoder", lambda model: model.model), ("compiled", torch.compile)])
+    def test_fp8_saves_rightly_whatever_was_quantized_and_leaves_a_shared_config_alone(self, _, part):
+        model, folder = patch(self.tester.eager_model()), self.enterContext(tempfile.TemporaryDirectory())
+        fp8.quantize(part(model))
+        model.save_pretrained(folder)
+        self.assertFalse(hasattr(model.config, "quantization_config"))
+        self.assertTrue(torch.equal(self.load_fp8(folder)(random_ids(1, 5)).logits, model(random_ids(1, 5)).logits))
+
+    def test_fp8_adapters_are_not_in_fp8(self):
+        model, _ = self.fp8_folder()
+        before = model(random_ids(1, 5)).logits
+        model.add_adapter(peft.LoraConfig(r=4, target_modules=self.tester.lora_targets))
+        self.assertEqual({p.dtype for name, p in model.named_parameters() if "lora" in name}, {torch.float32})
+        self.assertTrue(torch.equal(model(random_ids(1, 5)).logits, before))
+
+    @require_compressed_tensors
+    def test_fp8_checkpoint_that_stock_expanded_and_saved(self):
+        _, folder = self.fp8_folder(kv_cache=False)
+        stock = AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+        stock(random_ids(1, 3))
+        stock.save_pretrained(folder / "again")
+        self.assert_same_fp8_logits(self.load_fp8(folder / "again"), stock)
 
     def test_fp8_refuses_bad_scales_and_changes_nothing(self):
         model, other = self.tester.eager_model(), self.tester.eager_model(num_hidden_layers=3)
@@ -189,6 +207,10 @@ class Fp8CheckpointTesterMixin:
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
         with self.assertRaisesRegex(ValueError, "quantized already"):
             fp8.quantize(fp8.quantize(model, scales))
+        with self.assertRaisesRegex(ValueError, "Load it before quantizing"):
+            model.load_state_dict(before, strict=False)
+        with self.assertRaisesRegex(TypeError, "return_tensors"):
+            fp8.measure(other, [{"input_ids": [[3, 4]]}])
 
     def test_fp8_refuses_a_damaged_checkpoint(self):
         _, folder = self.fp8_folder(activations="static")
@@ -204,6 +226,14 @@ class Fp8CheckpointTesterMixin:
             save_file({key: value for key, value in tensors.items() if key != name}, file, {"format": "pt"})
             with self.assertRaisesRegex(ValueError, f"layers.1.self_attn.*{part}"):
                 self.load_fp8(folder)
+        file.write_bytes(data)
+        with self.assertRaisesRegex(ValueError, "but its config says"):
+            self.load_fp8(folder, intermediate_size=32)
+        with (
+            mock.patch.object(PreTrainedModel, "tp_size", 2),
+            self.assertRaisesRegex(ValueError, "tensor parallelism"),
+        ):
+            self.load_fp8(folder)
         settings = json.loads((folder / "config.json").read_text())
         groups = settings["quantization_config"]["config_groups"]
         groups["queries"] = {

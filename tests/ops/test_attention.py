@@ -254,6 +254,17 @@ class HopperAttentionTest(AttentionTesterMixin, unittest.TestCase):
             self.check([113, 30], [113, 70], causal=True)
         self.assertEqual(launch.call_count, 2)
 
+    @parameterized.expand(
+        [(1, 512, False, False), (32, 512, False, True), (32, 512, True, False), (8, 1024, True, True)]
+    )
+    def test_auto_leaves_small_batches_and_short_training_rows_to_sdpa(self, rows, length, training, is_ours):
+        from transformers_fa2.kernels.hopper import attention
+
+        q = torch.randn(rows, length, 32, 128, dtype=self.dtype, device=DEVICE, requires_grad=training)
+        with mock.patch.object(attention, "_launch", wraps=attention._launch) as launch:
+            flash_attn_func(q, q, q, causal=True)
+        self.assertEqual(launch.called, is_ours)
+
     @parameterized.expand([(64,), (128,)])
     def test_200_forward_passes_are_bit_identical(self, head_dim):
         lengths = [1500, 1, 700, 2049]

@@ -17,10 +17,6 @@ class Pool:
         self.heads, self.dtype, self.device = tuple(heads), dtype, device
         self.pages = self._allocate(capacity)
 
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        return self.dtype
-
     def _allocate(self, capacity: int) -> Tensor:
         with torch.inference_mode(False):  # a tensor from inference mode could not be written outside it
             return self._new_pages(max(capacity, 1))
@@ -51,10 +47,6 @@ class Fp8Pool(Pool):
     Keys are `(PAGE_SIZE, head_dim)`, and values the transpose, as the FP8 units take them. They multiply whole pages,
     so every code is finite, written or not, and a NaN is held by its scale.
     """
-
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        return FP8
 
     def _new_pages(self, capacity: int) -> Tensor:
         kv_heads, head_dim = self.heads

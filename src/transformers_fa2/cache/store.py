@@ -45,6 +45,7 @@ class Store:
         self.max_rows, self.max_length, self.dtype = max_rows, max_length, dtype
         self.pools: list[Pool | None] = [None] * layers  # each is made by its layer's first write
         self.static_scales: list[StaticScales] = [(None, None)] * layers  # the model's, for FP8 pools
+        self._model_rounds = False
         self.capacity = 0
         self._addresses: Counts | None = None
         self.reach = -1  # how many earlier tokens a query sees, or -1 for all
@@ -56,14 +57,18 @@ class Store:
         return self.max_rows is not None and self.max_length is not None
 
     @property
+    def is_fp8(self) -> bool:
+        return self.dtype == FP8 or (self.dtype is None and self._model_rounds)
+
+    @property
     def stored_dtype(self) -> torch.dtype | None:
         """None while the model's keys are still to decide it."""
-        return self.dtype if self.pools[0] is None else self.pools[0].stored_dtype
+        return FP8 if self.is_fp8 else getattr(self.pools[0], "dtype", self.dtype)
 
     def expect(self, scales: list[StaticScales | None]) -> None:
         """Each layer's FP8 scales in the model that is about to write, or None where it does not round."""
-        if self.stored_dtype is None and all(scales):
-            self.dtype = FP8
+        if self.dtype is None and not self.rows.columns and all(scales) != self._model_rounds:
+            self.pools, self._model_rounds = [None] * len(self.pools), all(scales)
         self.static_scales = [pair or (None, None) for pair in scales]
 
     def reset(self) -> None:
@@ -201,7 +206,7 @@ class Store:
         """The layer's pages, for keys whose last two sizes are `heads`."""
         pool = self.pools[layer]
         if pool is None:
-            kind, dtype = (Fp8Pool, dtype) if self.dtype == FP8 else (Pool, self.dtype or dtype)
+            kind, dtype = (Fp8Pool, dtype) if self.is_fp8 else (Pool, self.dtype or dtype)
             pool = kind(self.capacity, heads, dtype, device)
             self.pools[layer], self._addresses = pool, None
         if pool.heads != heads or pool.device != device:

@@ -1,5 +1,7 @@
 """The `transformers-fa2` command."""
 
+import signal
+
 import typer
 
 from . import bench
@@ -20,4 +22,5 @@ app.command()(env)
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up, as after Ctrl-C
     app(prog_name="transformers-fa2")

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import AutoConfig, GenerationConfig
 
 from .. import fp8
 from .accuracy import compare, last_states
@@ -81,7 +81,7 @@ def quantize(
     with reported("cannot read the calibration text"):
         texts = parse_prompts(calibration.read_bytes(), str(calibration), input_format, "text")
     with reported(f"cannot write {output}"):
-        check_target(output, overwrite, (Path(model_name), calibration, Path.cwd()))
+        check_target(output, overwrite, (Path(model_name), calibration))
     target = find_device(device)
     model, tokenizer = load_model(model_name, target, dtype.on(target)), load_tokenizer(model_name)
     with reported(f"cannot tokenize {calibration}", TemplateError):
@@ -101,6 +101,9 @@ def quantize(
             rows = compare(model, unseen, before, last_states(model, _shown(unseen, "Evaluating after")))
         if model.dtype == torch.float32:  # as on a CPU; what stays unquantized goes back to the checkpoint's type
             model.to(AutoConfig.from_pretrained(model_name).dtype or model.dtype)
+        # Some releases refuse to save the settings that many checkpoints come with, such as a temperature alone.
+        generation, model.generation_config = model.generation_config, GenerationConfig()
         model.save_pretrained(draft)
+        generation.to_json_file(draft / "generation_config.json")
         tokenizer.save_pretrained(draft)
     report({"Accuracy on text that was not calibrated on": rows}, target, json_path)

@@ -71,6 +71,8 @@ def measure(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> dict[str,
 def _run(backbone: Any, batch: Mapping[str, Any], recorder: _Recorder) -> None:
     if not isinstance(batch, Mapping):
         raise TypeError(f"Each batch must be a dict of the model's keywords, not a {type(batch).__name__}.")
+    if not isinstance(batch.get("input_ids", batch.get("inputs_embeds")), Tensor):
+        raise TypeError('Each batch needs input_ids or inputs_embeds as a tensor. Tokenize with return_tensors="pt".')
     keywords = {
         name: value.to(backbone.device) if isinstance(value, Tensor) else value
         for name, value in batch.items()

@@ -57,6 +57,8 @@ def prepare(model: Any, scheme: Scheme, files: Sequence[str] | None) -> None:
         if is_fp8 != (f"{name}.weight_scale" in tensors) or (is_fp8 and type(linear) is not nn.Linear):
             raise ValueError(f"The FP8 checkpoint's {name} is no linear with both an e4m3 weight and a weight_scale.")
         if is_fp8:
+            if (shape := tuple(tensors[f"{name}.weight"].shape)) != (needed := tuple(linear.weight.shape)):
+                raise ValueError(f"The FP8 checkpoint's {name}.weight has shape {shape}, but its config says {needed}.")
             weight_scale = _room_for_scale(tensors, f"{name}.weight_scale", linear.out_features)
             input_scale = _room_for_scale(tensors, f"{name}.input_scale") if scheme.static_inputs else None
             Fp8Linear.take_over(linear, torch.empty_like(linear.weight, dtype=FP8), weight_scale, input_scale)

@@ -1,6 +1,5 @@
 """Turn a loaded model into an FP8 one."""
 
-import copy
 import math
 from collections.abc import Mapping
 from typing import Literal, TypeVar, get_args
@@ -12,7 +11,6 @@ from ..models.attention import FP8_CACHE_ATTRIBUTE
 from ..ops.fp8 import LARGEST, to_fp8
 from .calibration import check_scales, largest_weight
 from .linear import Fp8Linear
-from .scheme import describe_scheme
 from .targets import attention_modules, linear_groups, unquantized_linears
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -68,15 +66,4 @@ def quantize(
             if scales is not None:
                 attention.register_buffer("k_scale", _static_scale(scales[f"{name}.keys"], attention))
                 attention.register_buffer("v_scale", _static_scale(scales[f"{name}.values"], attention))
-    _note_in_config(model)
     return model
-
-
-def _note_in_config(model: nn.Module) -> None:
-    """In a copy, since `from_config` shares one config between models."""
-    shared = vars(model)["config"]
-    config = copy.deepcopy(shared)
-    config.quantization_config = describe_scheme(model)
-    for module in model.modules():
-        if vars(module).get("config") is shared:
-            module.config = config

@@ -29,8 +29,18 @@ class Fp8Linear(nn.Linear):
         cast(Self, linear).unquantized_dtype = dtype
         return cast(Self, linear)
 
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """PEFT makes its adapters in this type, and without it in the weight's."""
+        return self.unquantized_dtype
+
     def forward(self, input: Tensor) -> Tensor:
         return fp8_linear(input, self.weight, self.weight_scale, self.bias, self.input_scale)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if (dtype := state_dict.get(f"{prefix}weight", self.weight).dtype) != FP8:
+            raise ValueError(f"{prefix}weight is in {dtype}, but the layer holds FP8 codes. Load it before quantizing.")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         """The codes go as bytes, since `pickle.loads` fails on an FP8 tensor."""

@@ -11,8 +11,8 @@ from .targets import attention_modules
 
 METHOD = "compressed-tensors"
 FORMAT = "float-quantized"
-# Early releases of llm-compressor wrote the same tensors under this name.
-FORMATS = (FORMAT, "naive-quantized")
+# Early releases of llm-compressor wrote the same tensors under the second of each.
+FORMATS, STATUSES = (FORMAT, "naive-quantized"), ("compressed", "frozen")
 # A strategy, and whether its scales are dynamic.
 STATIC, BY_TOKEN, BY_CHANNEL = ("tensor", False), ("token", True), ("channel", False)
 
@@ -60,6 +60,8 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     """None unless it is FP8 weights and activations, in a layout that `Fp8Linear` computes."""
     groups = list((config.get("config_groups") or {}).values())
     if config.get("quant_method") != METHOD or config.get("format") not in FORMATS:
+        return None
+    if config.get("quantization_status", "frozen") not in STATUSES:
         return None
     if not all(isinstance(group, Mapping) for group in groups) or config.get("transform_config"):
         return None

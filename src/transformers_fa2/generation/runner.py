@@ -13,7 +13,6 @@ from ..models.attention import fp8_cache_scales
 from ..models.paged import PagedAttention
 from ..models.plan import PLAN, Plan
 from ..models.settings import has_moving_frequencies
-from ..ops.fp8 import FP8
 from ..ops.transfer import upload
 from ..padding import Batch
 from .descriptor import Descriptor
@@ -134,7 +133,7 @@ class Runner:
     def _fused(self, descriptor: Descriptor, splits: int, paged: PagedAttention | None) -> Callable[..., Tensor]:
         from .fused import FusedLayers
 
-        return FusedLayers(self.backbone, descriptor, self.store.reach, splits, paged, self.store.dtype == FP8)
+        return FusedLayers(self.backbone, descriptor, self.store.reach, splits, paged, self.store.is_fp8)
 
     def _replay(self, step: Step, tokens: Tensor, positions: Tensor) -> Tensor:
         # Frequencies that move are decided on the host, so that kind of RoPE stays outside the graph.
@@ -142,7 +141,7 @@ class Runner:
         rows, layers, device = len(step.counts), len(self.store.pools), tokens.device
         size = bucket(rows)
         splits = self._splits(step, size, device)
-        shape = size, layers, self.store.reach, self.store.dtype == FP8, splits, *(tensor.dtype for tensor in inputs)
+        shape = size, layers, self.store.reach, self.store.is_fp8, splits, *(tensor.dtype for tensor in inputs)
         graphs = graphs_of(self.backbone)
         with graphs.turn(device):
             graph = None if self._fingerprint is None else graphs.get((self._fingerprint.digest, shape))
@@ -165,7 +164,7 @@ class Runner:
         from ..kernels.decode import MAX_SPLITS, splits_to_fill
         from ..kernels.fp8.decode import fp8_splits_to_fill
 
-        to_fill = fp8_splits_to_fill if self.store.dtype == FP8 else splits_to_fill
+        to_fill = fp8_splits_to_fill if self.store.is_fp8 else splits_to_fill
         splits, reach = to_fill(device, rows * self._kv_heads), self.store.reach
         if len(step.before) < 4:
             return splits

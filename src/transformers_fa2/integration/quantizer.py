@@ -1,4 +1,4 @@
-"""Load FP8 checkpoints in the compressed-tensors layout straight into `Fp8Linear`, for flash attention only."""
+"""FP8 checkpoints in the compressed-tensors layout: save them, and for flash attention load them into `Fp8Linear`."""
 
 import functools
 from typing import Any
@@ -8,10 +8,11 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
 from ..compat import as_keywords, positional_names
-from ..fp8 import checkpoint
+from ..fp8 import Fp8Linear, checkpoint
 from ..fp8.scheme import METHOD, Scheme, describe_scheme, read_scheme
 from ..models import ATTENTION_CLASSES
 from ..models.settings import is_flash
+from .wrapping import Method, wrap
 
 
 class Fp8Config(QuantizationConfigMixin):
@@ -36,6 +37,8 @@ class Fp8Quantizer(HfQuantizer):
         checkpoint.prepare(model, self.scheme, kwargs.get("checkpoint_files"))
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        if (model.tp_size or 1) > 1:
+            raise ValueError("An FP8 checkpoint cannot load under tensor parallelism. Split it with device_map.")
         checkpoint.finish(model)
         model.config.quantization_config = describe_scheme(model)
         return model
@@ -57,6 +60,24 @@ def install_shared() -> None:
         return stock(**kwargs)
 
     modeling_utils.get_hf_quantizer = get_hf_quantizer
+    wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
+
+
+def _save_pretrained(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    """The modules tell the scheme. `quantize` leaves the config alone, since other models may share it."""
+    saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    if saves_adapter or not any(isinstance(module, Fp8Linear) for module in model.modules()):
+        return stock(*args, **kwargs)
+    if model.config.model_type not in ATTENTION_CLASSES:
+        raise ValueError(f"{type(model).__name__} holds an FP8 decoder, which can only be saved by itself.")
+    settings = vars(model.config)
+    previous = settings.get("quantization_config")
+    settings["quantization_config"] = describe_scheme(model)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        del settings["quantization_config"]
+        settings.update({} if previous is None else {"quantization_config": previous})
 
 
 def _refuse_quantized_queries(settings: dict[str, Any]) -> None:

@@ -19,8 +19,8 @@ from .peers import find_fa3, sdpa, with_ratios
 # The backward pass has five matrix products to the forward's two.
 BACKWARD_FLOPS = 2.5
 CALLS_IN_A_ROW = 100
-# Each of two, three or four contenders then has each place in the order equally often.
-ROUNDS = 12
+# Every order of four contenders.
+ROUNDS = 24
 
 
 class Shape(NamedTuple):

@@ -8,6 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from ... import fp8
+from ...fp8.targets import attention_modules
+from ...models.attention import FP8_CACHE_ATTRIBUTE
 from ...ops.fp8 import has_fp8_units
 from ..report import Row
 from .geometries import SMOLLM2, build_model
@@ -55,7 +57,9 @@ def fp8_rows(
             rows.append({"contender": STOCK, "note": "needs FP8 units and the compressed-tensors package"})
         else:
             with tempfile.TemporaryDirectory() as folder:
-                model.config.quantization_config["kv_cache_scheme"] = None  # stock would round, and save nothing by it
+                # Stock would round its 16-bit cache, and save nothing by it.
+                for attention in attention_modules(model).values():
+                    delattr(attention, FP8_CACHE_ATTRIBUTE)
                 model.save_pretrained(folder)
                 model = None
                 release()

@@ -1,5 +1,6 @@
 """Clocks and memory gauges."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -20,11 +21,10 @@ def wall_seconds(work: Work, device: torch.device) -> float:
 
 
 def taking_turns(works: dict[str, Work], clock: Callable[[Work], float], rounds: int) -> dict[str, float]:
-    """Each contender's median. The order rotates, since a GPU slows down as it heats up."""
-    names = list(works)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    """Each contender's median. They go in every order, since a GPU's clock depends on the power that it just drew."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for order in itertools.islice(itertools.cycle(itertools.permutations(works)), rounds):
+        for name in order:
             times[name].append(clock(works[name]))
     return {name: statistics.median(values) for name, values in times.items()}
 
@@ -40,7 +40,7 @@ def kernel_seconds(work: Work) -> float:
     """The median time on the GPU, with its L2 cache flushed before each run."""
     from triton.testing import do_bench
 
-    return do_bench(work, warmup=5, rep=20, return_mode="median") / 1e3
+    return do_bench(work, warmup=5, rep=15, return_mode="median") / 1e3
 
 
 def graph_seconds(works: list[Work]) -> float:

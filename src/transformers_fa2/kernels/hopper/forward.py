@@ -52,7 +52,8 @@ WARPGROUPS = gl.constexpr(2)
 GROUP_ROWS = gl.constexpr(64)
 ROWS = gl.constexpr(128)
 COLUMNS = gl.constexpr(128)
-# Weights are taken against an old maximum until one would pass 2 to this power, so the output is seldom rescaled.
+# At head size 128, weights are taken against an old maximum until one would pass 2 to this power, so the output is
+# seldom rescaled. For narrower outputs the branch costs more than it saves.
 TOP_SLACK = gl.constexpr(8.0)
 # Up to three gates each for the slots of the keys and of the values, then two for the warpgroups' turns.
 KEY_GATES = gl.constexpr(FIRST_GATE.value)
@@ -135,11 +136,11 @@ def _zeros(WIDTHS: gl.constexpr):
 
 
 @gluon.jit
-def _scaled(outs, factor, RARELY: gl.constexpr = False):
+def _scaled(outs, factor, LAZY: gl.constexpr = False):
     scaled = ()
     for index in gl.static_range(len(outs)):
         rows = gl.convert_layout(factor, gl.SliceLayout(1, outs[index].type.layout), assert_trivial=True)
-        scaled = scaled + (scale_unless_one(outs[index], rows) if RARELY else outs[index] * rows[:, None],)
+        scaled = scaled + (scale_unless_one(outs[index], rows) if LAZY else outs[index] * rows[:, None],)
     return scaled
 
 
@@ -196,10 +197,10 @@ def _masked(scores, work, window, first_column, INDEX: gl.constexpr):
 
 
 @gluon.jit
-def _softmax(scores, top, scale, SPARE_UNITS: gl.constexpr = False):
+def _softmax(scores, top, scale, LAZY: gl.constexpr = False, SPARE_UNITS: gl.constexpr = False):
     """The new reference for the scores, and the weights."""
     highest = gl.max(scores, 1) * scale
-    top = gl.where(highest > top + TOP_SLACK, highest, top)
+    top = gl.where(highest > top + TOP_SLACK, highest, top) if LAZY else gl.maximum(top, highest)
     exponents = scores * scale - top[:, None]
     return top, exp2_partly_by_polynomial(exponents) if SPARE_UNITS else gl.exp2(exponents)
 
@@ -229,6 +230,7 @@ def _attend(shared, INDEX: gl.constexpr, WIDTHS: gl.constexpr, PACKED: gl.conste
     rings, mailbox, outputs, window, scale = shared
     q_buffers, q_full, q_free = rings[0]
     k_full = rings[1][1]
+    LAZY: gl.constexpr = WIDTHS[0] == 128  # see TOP_SLACK
     lowest = gl.full([GROUP_ROWS], LOWEST_SCORE, gl.float32, gl.SliceLayout(1, accumulator(COLUMNS)))
     if INDEX == WARPGROUPS - 1:
         arrive_at_gate(TURN_GATES, BOTH_WARPGROUPS)
@@ -255,11 +257,11 @@ def _attend(shared, INDEX: gl.constexpr, WIDTHS: gl.constexpr, PACKED: gl.conste
                 next_use = uniform(use + 1)
                 if INNER == 0:
                     scores = _masked(scores, work, window, _nth_column(blocks, step, True), INDEX)
-                new_top, exponentials = _softmax(scores, top, scale, INNER == 1 and WIDTHS == (64,))
+                new_top, exponentials = _softmax(scores, top, scale, LAZY, INNER == 1 and WIDTHS == (64,))
                 shrink = gl.exp2(top - new_top)
                 top, totals = new_top, _scaled((totals,), shrink)[0] + lane_sums(exponentials)
                 outs = _finish_product(rings, use, pending)
-                outs = _scaled(outs, shrink, True)
+                outs = _scaled(outs, shrink, LAZY)
                 weights = pack(exponentials, q_buffers.dtype)
                 use = next_use
 

@@ -16,6 +16,8 @@ from .with_triton import HOPPER, HOPPER_HEAD_DIMS
 MAX_TOKENS = 2**29
 # The elements of q times the number of keys: about 0.15 ms of an H100 or H200.
 HOPPER_MIN_WORK = 2**35
+# On shorter rows cuDNN's backward pass is the faster one.
+HOPPER_MIN_TRAINING_KEYS = 1024
 
 
 def attend(problem: Problem, backend: str, need_lse: bool = False) -> tuple[Tensor, Tensor | None]:
@@ -48,7 +50,10 @@ def explain(backend: str, traits: Traits) -> tuple[str, str | None]:
         return "flash_attn (the flash-attn package)", "the flash_attn back end was asked for"
     choice = choose_engine(backend, traits)
     if backend == "auto" and not traits.packed and choice.engine is HOPPER:
-        return f"{choice.backend} ({choice.summary}), and for small batches torch (scaled_dot_product_attention)", None
+        return (
+            f"{choice.backend} ({choice.summary}), and for small or short batches torch (scaled_dot_product_attention)",
+            None,
+        )
     if backend != "triton" and not traits.packed:
         reason = choice.why_not_triton or "SDPA is faster where there is no padding"
         return "torch (scaled_dot_product_attention)", reason
@@ -83,6 +88,9 @@ def _beats_sdpa(problem: Problem) -> bool:
     """The Hopper kernels beat cuDNN on the GPU but cost the host more to launch, so a batch must keep the GPU busy."""
     q, options = problem.q, problem.options
     if not q.is_cuda or options.dropout_p or q.shape[1] < 128 or q.numel() * problem.k.shape[1] < HOPPER_MIN_WORK:
+        return False
+    is_training = torch.is_grad_enabled() and (q.requires_grad or problem.k.requires_grad or problem.v.requires_grad)
+    if is_training and problem.k.shape[1] < HOPPER_MIN_TRAINING_KEYS:
         return False
     return any(q.shape[3] == size and _runs_on_hopper(q.device, q.dtype, size) for size in HOPPER_HEAD_DIMS)
 
