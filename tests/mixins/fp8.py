@@ -107,6 +107,7 @@ class Fp8TesterMixin:
             {pool.pages.element_size() for pool in cache.store.pools}, {1 if kv_cache else self.dtype.itemsize}
         )
         self.assertEqual(cache.layers[0].keys.dtype, self.dtype)
+        self.assertEqual(("FP8 weights" in describe(ours), "FP8 cache" in describe(ours)), (True, kv_cache))
         self.assertEqual(len(graphs_of(ours.model)), int(self.has_graphs))
 
     @parameterized.expand(

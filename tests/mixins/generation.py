@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from parameterized import parameterized
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig, StaticCache
 from transformers.generation import utils as generation_utils
+from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 
 from tests.model_tester import Models, random_ids, tensor
-from tests.testing_utils import largest_error
+from tests.testing_utils import largest_error, require_gpu
 from transformers_fa2 import FlashCache
 from transformers_fa2.compat import CACHE
 from transformers_fa2.generation import Runner
@@ -311,3 +312,22 @@ class GenerationTesterMixin:
 
     def test_generate_batch(self):
         self.check_generate_batch(self.models())
+
+    @require_gpu
+    def test_generate_batch_waits_for_its_buffers_on_a_busy_gpu(self):
+        reset, gather, is_idle = ContinuousBatchingIOs._reset_static_tensors, ContinuousBatchingIOs.get_model_kwargs, []
+
+        def late_reset(buffers, full_reset=False):
+            if full_reset and buffers.device.type == "cuda":
+                torch.cuda._sleep(10**8)
+            reset(buffers, full_reset=full_reset)
+
+        def watched_gather(buffers, *args, **kwargs):
+            is_idle.append(torch.cuda.default_stream().query())
+            return gather(buffers, *args, **kwargs)
+
+        with mock.patch.multiple(
+            ContinuousBatchingIOs, _reset_static_tensors=late_reset, get_model_kwargs=watched_gather
+        ):
+            self.check_generate_batch(self.models())
+        self.assertEqual(set(is_idle), {True})

@@ -1,17 +1,19 @@
-"""`generate_batch`: keep its set-up from asking for flash-attn, and from capturing what cannot be captured."""
+"""`generate_batch`: keep it from asking for flash-attn, capturing what cannot be captured, or racing its buffers."""
 
 import copy
 import functools
 from typing import Any
 
+import torch
 from transformers import ContinuousBatchingConfig, PreTrainedConfig, PreTrainedModel
 from transformers.generation.continuous_batching import continuous_api
+from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 
 from ..compat import as_keywords, positional_names
 from ..models import ATTENTION_CLASSES, FlashAttention2
 from ..models.settings import is_flash, settings_of
 from ..ops.backends import gpu_obstacle
-from .wrapping import Method, wrap_flash
+from .wrapping import Method, wrap, wrap_flash
 
 
 def install(attention: type[FlashAttention2]) -> None:
@@ -25,13 +27,29 @@ def install_shared() -> None:
     @functools.wraps(stock)
     def resolve(*args: Any, **kwargs: Any) -> ContinuousBatchingConfig:
         kwargs = as_keywords(names, args, kwargs)
-        config: PreTrainedConfig = kwargs["config"].get_text_config()
-        if config.model_type in ATTENTION_CLASSES and is_flash(config):
+        if _is_ours(kwargs["config"]):
             kwargs["cb_config"] = copy.copy(kwargs["cb_config"])
             kwargs["cb_config"].max_blocks_per_request = 0  # its block tables call the flash-attn package
         return stock(**kwargs)
 
     continuous_api.resolve_continuous_batching_config = resolve
+    for name in ("_reset_static_tensors", "prepare_batch_tensors"):
+        wrap(ContinuousBatchingIOs, name, _finish_writing)
+
+
+def _is_ours(config: PreTrainedConfig) -> bool:
+    config = config.get_text_config()
+    return config.model_type in ATTENTION_CLASSES and is_flash(config)
+
+
+def _finish_writing(buffers: ContinuousBatchingIOs, stock: Method, *args: Any, **kwargs: Any) -> None:
+    """Stock writes these buffers on the current stream, then uses them on others that do not wait for it.
+
+    On a busy GPU a late reset would overwrite a batch's slots, and its keys would never reach the cache.
+    """
+    stock(*args, **kwargs)
+    if buffers.device.type == "cuda" and _is_ours(buffers.config):
+        torch.cuda.current_stream(buffers.device).synchronize()
 
 
 def _choose_graphs(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from ..fp8 import Fp8Linear
 from ..generation import choose_route, graphs_of
 from ..models import Backbone, FlashAttention2
+from ..models.attention import fp8_cache_scales
 from ..models.settings import is_flash, settings_of
 from ..ops.attention import Traits, explain
-from ..ops.backends import BackendUnavailableError
+from ..ops.backends import HALF_TYPES, BackendUnavailableError
+from ..ops.fp8 import has_fp8_units
 from .backbone import why_rows
 from .patching import supported_backbones
 from .swapping import sync_attention
@@ -36,6 +39,7 @@ def _lines(backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str
     backend = settings_of(backbone).backend
     yield f"{type(backbone).__name__}: {attention.__name__} on {device} in {dtype}, backend={backend!r}"
 
+    yield from _fp8_lines(backbone, module, device, dtype)
     reason = why_rows(backbone, attention)
     yield f"  layers: keep their padding, because {reason}" if reason else "  layers: run on real tokens only"
     group = getattr(module, "num_key_value_groups", 1)
@@ -49,6 +53,16 @@ def _lines(backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str
                 runs, reason = f"raises: {error}", None
             yield f"  {phase}, {layout}: {runs}" + (f"; not triton: {reason}" if reason else "")
     yield from _generation_lines(backbone, attention)
+
+
+def _fp8_lines(backbone: Backbone, attention: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[str]:
+    if linear := next((module for module in backbone.modules() if isinstance(module, Fp8Linear)), None):
+        inputs = "a scale a token" if linear.input_scale is None else "static scales"
+        is_fast = has_fp8_units(device) and dtype in HALF_TYPES
+        how = "multiplied on the FP8 units" if is_fast else "expanded for each use, with no FP8 units for this type"
+        yield f"  FP8 weights: {how}; inputs have {inputs}"
+    if scales := fp8_cache_scales(attention):
+        yield "  FP8 cache: " + ("a scale for each token's head" if scales[0] is None else "static scales")
 
 
 def _generation_lines(backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str]:

@@ -27,8 +27,6 @@ FP8_CASES = {
     },
     "cpu": {"short": Case(1, 64, 8, SMOLLM2)},
 }
-# Enough to compile and to capture; our step does not depend on the length.
-WARM_UP_TOKENS = 4
 STOCK = "stock FP8"
 
 
@@ -47,7 +45,7 @@ def fp8_rows(
         for name in (name for name in cases if not names or name in names):
             yield from measure(model, name, cases[name], [contender], bandwidth)
 
-    ours = Contender("ours, FP8", flash=True, warm_up_tokens=WARM_UP_TOKENS)
+    ours = Contender("ours, FP8", flash=True)
     rows = list(timed(ours._replace(name=f"ours, {str(dtype).removeprefix('torch.')}")))
     fp8.quantize(model)
     rows += timed(ours)

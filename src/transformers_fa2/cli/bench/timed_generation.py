@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from transformers import MaxLengthCriteria, StoppingCriteriaList
 
 from ...models.attention import fp8_cache_scales
 from ..report import Row
 from .geometries import use_flash
 from .measuring import wall_seconds
+
+# Enough to compile and to capture a step whose shapes do not depend on the length.
+WARM_UP_TOKENS = 8
 
 
 class Case(NamedTuple):
@@ -37,11 +41,10 @@ class Contender(NamedTuple):
     name: str
     flash: bool = False
     compiled: bool = False
-    most_tokens: int | None = None  # stop after so many, to save time
-    warm_up_tokens: int | None = None  # by default all, since cuDNN plans anew for each length
+    most_tokens: int | None = None  # ask for so many only, to save time
 
 
-def _run(model: Any, case: Case, contender: Contender) -> tuple[float, float, float]:
+def _run(model: Any, case: Case, contender: Contender, stop_early: bool = False) -> tuple[float, float, float]:
     """Seconds to the first token's logits, seconds in all, and the GPU's peak bytes."""
     use_flash(model, contender.flash)
     device, on_gpu = model.device, model.device.type == "cuda"
@@ -50,6 +53,7 @@ def _run(model: Any, case: Case, contender: Contender) -> tuple[float, float, fl
     sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case.sampled else {"do_sample": False}
     # The check for an end of text stays in the loop, with a token that never comes.
     ending = {"max_new_tokens": case.new_tokens, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
+    stop = StoppingCriteriaList([MaxLengthCriteria(case.prompt + min(WARM_UP_TOKENS, case.new_tokens))] * stop_early)
     marks: list[float] = []
 
     def timed_prefill(*args: Any, **kwargs: Any) -> Any:
@@ -59,7 +63,9 @@ def _run(model: Any, case: Case, contender: Contender) -> tuple[float, float, fl
         return outputs
 
     cache = {"cache_implementation": "static"} if contender.compiled else {}
-    call = functools.partial(model.generate, input_ids, attention_mask=mask, **sampling, **ending, **cache)
+    call = functools.partial(
+        model.generate, input_ids, attention_mask=mask, **sampling, **ending, **cache, stopping_criteria=stop
+    )
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     with mock.patch.object(model, "_prefill", timed_prefill):  # a hook would put `generate` on a slower path
@@ -88,11 +94,13 @@ def measure(model: Any, name: str, case: Case, contenders: list[Contender], band
     runs: dict[Contender, list[tuple[float, float, float]]] = {contender: [] for contender in contenders}
     for repeat in range(case.repeats):
         for contender in contenders:
+            timed = case.up_to(contender.most_tokens)
             with contextlib.suppress(torch.OutOfMemoryError):
                 if not repeat:
                     release()
-                    _run(model, case.up_to(contender.warm_up_tokens or contender.most_tokens), contender)
-                runs[contender].append(_run(model, case.up_to(contender.most_tokens), contender))
+                    # Plain `sdpa` needs the whole call, since cuDNN plans anew for each length.
+                    _run(model, timed, contender, stop_early=contender.flash or contender.compiled)
+                runs[contender].append(_run(model, timed, contender))
     kind = " ragged" * case.ragged + ", sampled" * case.sampled
     label = {
         "case": name,
