@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from transformers import MaxLengthCriteria, StoppingCriteriaList
 
 from ...models.attention import fp8_cache_scales
 from ..report import Row
@@ -53,8 +52,10 @@ def _run(model: Any, case: Case, contender: Contender, stop_early: bool = False)
     sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case.sampled else {"do_sample": False}
     # The check for an end of text stays in the loop, with a token that never comes.
     ending = {"max_new_tokens": case.new_tokens, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
-    stop = StoppingCriteriaList([MaxLengthCriteria(case.prompt + min(WARM_UP_TOKENS, case.new_tokens))] * stop_early)
     marks: list[float] = []
+
+    def is_warm(ids: torch.Tensor, scores: Any) -> bool:
+        return ids.shape[1] >= case.prompt + WARM_UP_TOKENS
 
     def timed_prefill(*args: Any, **kwargs: Any) -> Any:
         outputs = type(model)._prefill(model, *args, **kwargs)
@@ -64,7 +65,13 @@ def _run(model: Any, case: Case, contender: Contender, stop_early: bool = False)
 
     cache = {"cache_implementation": "static"} if contender.compiled else {}
     call = functools.partial(
-        model.generate, input_ids, attention_mask=mask, **sampling, **ending, **cache, stopping_criteria=stop
+        model.generate,
+        input_ids,
+        attention_mask=mask,
+        **sampling,
+        **ending,
+        **cache,
+        stopping_criteria=[is_warm] * stop_early,
     )
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
