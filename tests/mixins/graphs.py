@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -129,6 +131,37 @@ class GraphTesterMixin:
         with ThreadPoolExecutor(workers) as pool:
             in_threads = list(pool.map(generate, prompts))
         self.assertEqual(in_threads, list(map(generate, prompts)))
+
+    @parameterized.expand([(None,), ("dynamic",)])
+    @require_gpu
+    def test_generate_samples_while_another_thread_starts_a_capture(self, cache):
+        sampler, capturer = self.models().ours, self.models().ours
+        begin, done = torch.cuda.CUDAGraph.capture_begin, threading.Event()
+
+        def sample():
+            return sampler.generate(
+                random_ids(1, 4), max_new_tokens=20, do_sample=True, top_p=1e-6, cache_implementation=cache
+            ).tolist()
+
+        def sample_until_done():
+            results = [sample()]
+            while not done.is_set():
+                results.append(sample())
+            return results
+
+        def slow_begin(*args, **kwargs):
+            begin(*args, **kwargs)
+            time.sleep(0.05)
+
+        expected = sample()
+        with mock.patch.object(torch.cuda.CUDAGraph, "capture_begin", slow_begin), ThreadPoolExecutor(1) as pool:
+            results = pool.submit(sample_until_done)
+            try:
+                for rows in (1, 2, 4):
+                    capturer.generate(random_ids(rows, 4), max_new_tokens=3)
+            finally:
+                done.set()
+        self.assertEqual(results.result(), [expected] * len(results.result()))
 
     def test_generate_leaves_no_cycles(self):
         model = self.models().ours

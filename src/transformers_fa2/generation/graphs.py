@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from .descriptor import Descriptor
+from .sampling_gate import SAMPLING_GATE
 
 GRAPHS_ATTRIBUTE = "_fa2_graphs"
 MAX_GRAPHS = 16
-# A capture sets aside the generator and the garbage collector, which all models share.
+# A capture sets aside the generator and the garbage collector, and takes a stream from a pool. All models share these.
 _ONE_CAPTURE_AT_A_TIME = threading.Lock()
 
 
@@ -77,10 +78,15 @@ class DecodeGraphs:
         stream = torch.cuda.current_stream()
         self._capture_stream.wait_stream(stream)
         try:
-            with torch.cuda.stream(self._capture_stream), torch.inference_mode(False), torch.no_grad():
+            with (
+                _ONE_CAPTURE_AT_A_TIME,
+                torch.cuda.stream(self._capture_stream),
+                torch.inference_mode(False),
+                torch.no_grad(),
+            ):
                 step(*graph.inputs)  # compiles the kernels, and lets cuBLAS set itself up
                 start = time.perf_counter()
-                with _ONE_CAPTURE_AT_A_TIME, _capturing(graph.graph, self._pool):
+                with _capturing(graph.graph, self._pool):
                     graph.output = step(*graph.inputs)
         finally:
             stream.wait_stream(self._capture_stream)
@@ -99,11 +105,12 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     collects = gc.isenabled()
     gc.disable()  # to destroy an old graph during a capture is an error
     try:
-        generator.graphsafe_set_state(generator.clone_state())
-        try:
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-        finally:
-            generator.graphsafe_set_state(state)
+        with SAMPLING_GATE.closed():
+            generator.graphsafe_set_state(generator.clone_state())
+            try:
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+            finally:
+                generator.graphsafe_set_state(state)
         try:
             yield
         finally:

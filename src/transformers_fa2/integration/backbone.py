@@ -10,6 +10,7 @@ from transformers.utils import ModelOutput
 
 from ..cache import FlashCache
 from ..compat import CACHE, continuous_cache
+from ..generation.sampling_gate import SAMPLING_GATE
 from ..models import Backbone, FlashAttention2
 from ..models.history import last_real_column
 from ..models.plain import is_library_code, why_not_plain
@@ -83,11 +84,14 @@ def _forward(attention: type[FlashAttention2], backbone: Backbone, stock: Method
             return planned.plan
         return make_plan(config, attention.window_of(config), inputs, kwargs)
 
+    was_sampling = not torch.compiler.is_compiling() and SAMPLING_GATE.leave()
     if not isinstance(cache, FlashCache):
         outputs = _run_stock(attention, backbone, stock, kwargs, make(), pooling)
     else:
         run_stock = functools.partial(_run_stock, attention, backbone, stock, kwargs, pooling=pooling)
         outputs = forward_over_pages(backbone, attention, inputs, kwargs, make, run_stock, None if pooling else keep)
+    if was_sampling:
+        SAMPLING_GATE.enter()
     return outputs if (config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
 
 

@@ -19,6 +19,7 @@ from ..compat import CACHE
 from ..generation import Runner
 from ..generation.alignment import Alignment
 from ..generation.reuse import fit_to_prompt
+from ..generation.sampling_gate import SAMPLING_GATE
 from ..models import FlashAttention2
 from ..models.plain import has_hooks, is_library_code
 from ..models.settings import has_moving_frequencies, is_flash
@@ -99,7 +100,7 @@ def _decoding_loop(
 
     callers_cache = cache if is_users else None
     try:
-        with _running(attention, model, kwargs, chunk_columns, width):
+        with SAMPLING_GATE.inside(), _running(attention, model, kwargs, chunk_columns, width):
             output = stock(**kwargs)
         callers_cache = callers_cache if isinstance(output, Tensor) else output.get(CACHE)
     finally:
