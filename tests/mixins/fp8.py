@@ -5,16 +5,17 @@ their mean distance, which a few such flips hardly move.
 """
 
 import copy
+import tempfile
 from unittest import mock
 
 import peft
 import torch
 from parameterized import parameterized
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from tests.mixins.generation import DETAILS, RIGHT, logits_alone
 from tests.model_tester import alone, in_type, random_ids, tensor
-from tests.testing_utils import ON_GPU, require_gpu, skip_when_interpreted
+from tests.testing_utils import DEVICE, ON_GPU, require_gpu, skip_when_interpreted
 from transformers_fa2 import FlashCache, describe, fp8, patch
 from transformers_fa2.compat import CACHE
 from transformers_fa2.generation import graphs_of
@@ -129,6 +130,18 @@ class Fp8TesterMixin:
         output = ours.generate(random_ids(rows, 4), max_new_tokens=3, **DETAILS)
         logits = torch.stack(output.logits, 1)
         self.assert_rounds_alike(logits, lambda m: m(output.sequences[:, :-1]).logits[:, -3:], eager, ours)
+
+    def test_fp8_checkpoint_loads_onto_the_fast_path(self):
+        skip_when_interpreted(self)
+        (eager, ours), folder = self.quantized(activations="static"), self.enterContext(tempfile.TemporaryDirectory())
+        ours.save_pretrained(folder)
+        loaded = AutoModelForCausalLM.from_pretrained(
+            folder, attn_implementation="flash_attention_2", device_map=DEVICE
+        )
+        patch(loaded, backend=self.backend)
+        self.assertEqual(describe(loaded), describe(ours))
+        first, second = (self.check_fp8_generation(eager, model).logits for model in (ours, loaded))
+        torch.testing.assert_close(first, second, atol=0, rtol=0)
 
     def test_fp8_under_a_window_and_with_beams(self):
         skip_when_interpreted(self)
