@@ -1,4 +1,4 @@
-.PHONY: demo test test-slow test-oldest test-flash-attn kernels quality style fixup
+.PHONY: demo test test-slow test-oldest test-flash-attn kernels quality docs style fixup
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -55,6 +55,11 @@ quality: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/python utils/check_imports.py
 	$(BIN)/python utils/check_skips.py
+	$(BIN)/python utils/check_docs.py
+
+docs: $(VENV)/installed
+	$(BIN)/python utils/plot_attention.py
+	$(BIN)/python utils/check_docs.py --fix
 
 style: $(VENV)/installed
 	$(BIN)/ruff check --fix --exit-zero --quiet .

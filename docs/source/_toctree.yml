@@ -1,0 +1,34 @@
+- title: Get started
+  sections:
+  - local: quickstart
+    title: Quick start
+- title: Guides
+  sections:
+  - local: padding
+    title: Padding and packing
+  - local: generation
+    title: Generation
+  - local: fp8
+    title: FP8
+  - local: backends
+    title: Back ends and functions
+  - local: benchmarks
+    title: Benchmarks
+- title: Models
+  sections:
+  - local: model_doc/llama
+    title: Llama
+  - local: model_doc/mistral
+    title: Mistral
+  - local: model_doc/phi
+    title: Phi
+  - local: model_doc/persimmon
+    title: Persimmon
+- title: Development
+  sections:
+  - local: kernels
+    title: How the kernels work
+  - local: adding_a_model
+    title: Adding a model
+  - local: testing
+    title: Testing

@@ -1,0 +1,35 @@
+"""Draw docs/source/attention.png from the attention benchmark's committed data."""
+
+import json
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+MANUAL = Path(__file__).parents[1] / "docs/source"
+SHAPE = re.compile(r"\d+ x (\d+), 32/8/128")
+TOKENS = 16384
+STYLES = {"ours": "o-C3", "FA3": "s--C0", "cuDNN": "^--C2", "FA2": "v--C7"}
+
+
+def main():
+    data = json.loads((MANUAL / "data/attention.json").read_text("utf-8"))
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    for axes, title in zip(figure.subplots(1, 2, sharey=True), ("Forward", "Forward plus backward"), strict=True):
+        rows = data["tables"][f"{title}, TFLOP/s"] + data["tables"][f"{title}, other shapes, TFLOP/s"]
+        by_length = {int(found[1]): row for row in rows if (found := SHAPE.fullmatch(row["shape"]))}
+        lengths = sorted(length for length in by_length if TOKENS % length == 0)
+        for name in (name for name in STYLES if name in by_length[TOKENS]):
+            axes.plot(lengths, [by_length[length][name] for length in lengths], STYLES[name], label=name)
+        axes.set(title=title, xlabel="Tokens a row", xscale="log")
+        axes.set_xticks(lengths, lengths)
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+        axes.legend(loc="lower right", ncols=4)
+    figure.axes[0].set(ylabel="TFLOP/s", ylim=(0, None))
+    figure.suptitle(f"Causal attention in bf16, {TOKENS:,} tokens, heads 32/8/128, {data['environment']['device']}")
+    figure.savefig(MANUAL / "attention.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()
