@@ -35,7 +35,7 @@ test: $(VENV)/installed
 	$(PYTEST)
 
 test-slow: $(VENV)/installed
-	RUN_SLOW=1 $(BIN)/python -m pytest -q tests/test_real_checkpoints.py
+	RUN_SLOW=1 $(BIN)/python -m pytest -q tests/test_real_checkpoints.py tests/training/test_convergence.py
 
 # The kernels do not depend on transformers, so only one test of each model goes through the interpreter again.
 test-oldest: $(VENV)/transformers-5.17

@@ -8,7 +8,17 @@ VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "src/transformers_fa2/__ini
 
 extras = {
     "flash-attn": ["flash-attn>=2.8.3,<3"],
-    "testing": ["accelerate", "bitsandbytes", "compressed-tensors", "parameterized", "peft", "pytest", "pytest-xdist"],
+    "testing": [
+        "accelerate",
+        "bitsandbytes",
+        "compressed-tensors",
+        "lm-eval",
+        "parameterized",
+        "peft",
+        "pytest",
+        "pytest-xdist",
+        "trl",
+    ],
     "quality": ["mypy==2.5.0", "ruff==0.17.8"],
     "docs": ["matplotlib"],
 }

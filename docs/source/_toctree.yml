@@ -8,6 +8,8 @@
     title: Padding and packing
   - local: generation
     title: Generation
+  - local: finetuning
+    title: Fine-tuning
   - local: fp8
     title: FP8
   - local: backends

@@ -1,0 +1,50 @@
+"""`torch.compile` in training: where the graph breaks, and when it compiles again."""
+
+import itertools
+import unittest
+
+import torch
+from parameterized import parameterized
+
+from tests.model_tester import in_type, random_ids, tensor
+from tests.training.common import TESTERS
+from transformers_fa2 import patch
+
+
+def inputs(layout, lengths):
+    input_ids = random_ids(len(lengths), max(lengths))
+    if layout == "packed":
+        input_ids = random_ids(1, sum(lengths))
+        more = {"position_ids": tensor([[position for length in lengths for position in range(length)]])}
+    elif layout == "padded":
+        more = {"attention_mask": (tensor(range(max(lengths))) < tensor(lengths)[:, None]).long()}
+    else:
+        more = {}
+    return {"input_ids": input_ids, "labels": input_ids, "use_cache": False, **more}
+
+
+class CompileTest(unittest.TestCase):
+    @parameterized.expand(itertools.product(TESTERS, ("dense", "padded", "packed")))
+    def test_the_layers_are_one_graph_for_all_lengths(self, model_type, layout):
+        torch.compiler.reset()
+        eager, graphs = TESTERS[model_type].eager_model().train(), []
+        model, reference = (patch(in_type(eager, torch.float32)) for _ in range(2))
+
+        def backend(graph, example_inputs):
+            graphs.append(graph)
+            return graph
+
+        compiled, counts = torch.compile(model, backend=backend, fullgraph=layout == "dense"), []
+        for lengths in ([9, 3], [12, 5, 7], [6, 13, 4, 10], [17, 2], [20, 11, 8, 3, 15]):
+            losses = [it(**inputs(layout, lengths)).loss for it in (compiled, reference)]
+            torch.testing.assert_close(*losses)
+            sum(losses).backward()
+            counts.append(len(graphs))
+        for ours, expected in zip(model.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, expected.grad)
+        # The second batch makes the sizes dynamic.
+        self.assertEqual(counts[1:], [counts[1]] * 4)
+        layers = sum(isinstance(module, torch.nn.Linear) for module in model.model.layers.modules())
+        linears = [sum("linear" in str(node.target) for node in graph.graph.nodes) for graph in graphs]
+        self.assertEqual({count for count in linears if count > 1} - {layers, layers + 1}, set())
+        self.assertGreaterEqual(max(linears), layers)
