@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from tests.mixins.generation import DETAILS, RIGHT, logits_alone
 from tests.model_tester import alone, in_type, random_ids, tensor
-from tests.testing_utils import DEVICE, ON_GPU, require_gpu, skip_when_interpreted
+from tests.testing_utils import DEVICE, ON_GPU, require_gpu, skip_in_reference_mode, skip_when_interpreted
 from transformers_fa2 import FlashCache, describe, fp8, patch
 from transformers_fa2.compat import CACHE
 from transformers_fa2.generation import graphs_of
@@ -145,6 +145,7 @@ class Fp8TesterMixin:
 
     def test_fp8_under_a_window_and_with_beams(self):
         skip_when_interpreted(self)
+        skip_in_reference_mode(self)
         eager, ours = self.quantized(config={"sliding_window": 5} if self.tester.model_type == "mistral" else {})
         self.check_fp8_generation(eager, ours, [[1] * 140, [0] * 137 + [1] * 3])
         output = ours.generate(random_ids(1, 5), max_new_tokens=3, num_beams=2, num_return_sequences=2, **DETAILS)

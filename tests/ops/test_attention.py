@@ -83,6 +83,7 @@ class AttentionTesterMixin:
     @parameterized.expand([("slowly", 5), ("steeply", 60), ("downwards", -60)])
     def test_scores_that_climb_along_the_keys(self, _, rise):
         """The running maximum then moves at every tile, a little or a lot, for every other query."""
+        skip_in_reference_mode(self)
         lengths = [700 if ON_GPU else 200]
         q, k, v = (states.detach() for states in self.states(lengths, lengths)[:3])
         q[::2, :, 0], q[1::2, :, 0] = self.head_dim**0.5, 0

@@ -26,7 +26,7 @@ CASES = {
         "persimmon": Case(1, 128, 64, "persimmon-8b"),
         "phi": Case(1, 128, 64, "phi-2"),
     },
-    "cpu": {"short": Case(1, 64, 32, SMOLLM2, repeats=5), "ragged": Case(16, 64, 32, SMOLLM2, ragged=True, repeats=5)},
+    "cpu": {"short": Case(1, 64, 32, SMOLLM2, repeats=25), "ragged": Case(16, 64, 32, SMOLLM2, ragged=True, repeats=5)},
 }
 GPU_EXTRAS = ("kernel", "first-call")
 CASE_HELP = (
