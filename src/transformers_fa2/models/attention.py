@@ -181,13 +181,12 @@ class FlashAttention2(nn.Module):
         if torch.is_autocast_enabled(device.type):
             return torch.get_autocast_dtype(device.type)
         projection = getattr(self, self.input_projections[0])
-        if dtype := getattr(getattr(projection, "base_layer", projection), "unquantized_dtype", None):
-            return dtype
         weight = getattr(projection, "weight", None)
         is_plain = isinstance(weight, Tensor) and weight.is_floating_point() and weight.dtype.itemsize > 1
         if weight is not None and is_plain and not vars(self.config).get("_is_quantized"):
             return weight.dtype
-        return self.config.dtype or torch.get_default_dtype()
+        before_fp8 = getattr(getattr(projection, "base_layer", projection), "unquantized_dtype", None)
+        return before_fp8 or self.config.dtype or torch.get_default_dtype()
 
 
 def _normed(norm: Any, states: Tensor) -> Tensor:
