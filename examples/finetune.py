@@ -12,7 +12,7 @@ import typer
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithFlattening, Trainer, TrainingArguments
 
-import transformers_fa2  # noqa: F401 (it registers the architectures)
+import transformers_fa2
 from transformers_fa2.cli.common import fail, reported
 from transformers_fa2.cli.prompts import Format, parse_prompts
 
@@ -25,6 +25,7 @@ def main(
     batch_size: Annotated[int, typer.Option(min=1, help="Documents a step, on each device.")] = 8,
     max_length: Annotated[int, typer.Option(min=2, help="Longer documents are cut into several.")] = 1024,
     learning_rate: float = 2e-4,
+    fsdp: Annotated[bool, typer.Option(help="Shard the model over the GPUs that torchrun starts.")] = False,
 ) -> None:
     if any(output.glob("*")):
         fail(f"{output} is not empty.")
@@ -46,8 +47,9 @@ def main(
         fail(f"{data} has no document of two tokens or more.")
 
     on_gpu = torch.cuda.is_available()
-    dtype = torch.bfloat16 if on_gpu else torch.float32
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="flash_attention_2")
+    if fsdp and not (on_gpu and torch.distributed.is_torchelastic_launched()):
+        fail("--fsdp needs GPUs and torchrun.")
+    # These come before the model, so that with FSDP one process a machine loads it.
     arguments = TrainingArguments(
         str(output),
         use_cpu=not on_gpu,
@@ -59,7 +61,12 @@ def main(
         ddp_find_unused_parameters=False,
         logging_steps=10,
         save_strategy="no",
+        fsdp=fsdp,
+        fsdp_config={"cpu_ram_efficient_loading": fsdp},
     )
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="flash_attention_2")
+    transformers_fa2.patch(base, fused_loss=True)
     adapted = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear"))
     # A step's documents go into one row, so the tokenizer needs no pad token.
     trainer = Trainer(adapted, arguments, DataCollatorWithFlattening(), dataset, processing_class=tokenizer)

@@ -12,6 +12,8 @@ from tests.testing_utils import DEVICE, assert_as_accurate, largest_error
 from transformers_fa2 import patch
 
 VOCAB_SIZE = 97
+RIGHT = [[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0], [1, 1, 1, 1, 1, 0]]
+LEFT = [row[::-1] for row in RIGHT]
 
 
 class ModelTester:

@@ -3,10 +3,8 @@
 import itertools
 
 import torch
-import torch.nn.functional as F
 import transformers
 from parameterized import parameterized
-from transformers import DataCollatorWithFlattening
 
 from tests.mixins.adapters import AdapterTesterMixin
 from tests.mixins.caches import CacheTesterMixin
@@ -14,15 +12,14 @@ from tests.mixins.fp8 import Fp8TesterMixin
 from tests.mixins.generation import GenerationTesterMixin
 from tests.mixins.graphs import GraphTesterMixin
 from tests.mixins.loading import LoadingTesterMixin
-from tests.model_tester import alone, document_columns, next_token_terms, random_ids, tensor
+from tests.mixins.training import TrainingTesterMixin
+from tests.model_tester import LEFT, RIGHT, alone, random_ids, tensor
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu, skip_in_reference_mode
 from transformers_fa2 import patch
 from transformers_fa2.compat import CACHE
 
 __all__ = ["LoadingTesterMixin", "ModelTesterMixin", "WindowTesterMixin"]
 
-RIGHT = [[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0], [1, 1, 1, 1, 1, 0]]
-LEFT = [row[::-1] for row in RIGHT]
 HOLES = [[1, 0, 1, 1, 0, 1], [0, 0, 0, 0, 0, 0], [0, 1, 1, 0, 1, 0]]
 # A name, the right documents (0 is padding), and the model's keywords.
 BATCHES = [
@@ -204,64 +201,6 @@ class BatchTesterMixin:
         with self.assertWarnsRegex(UserWarning, "called a synchronizing") as caught:
             model(ids, **inputs)
         self.assertEqual(sum("called a synchronizing" in str(warning.message) for warning in caught.warnings), 1)
-
-
-class TrainingTesterMixin:
-    """Losses and gradients."""
-
-    def check_training(self, models, inputs, input_ids, documents, positions=None):
-        loss = models.ours.train()(**inputs).loss
-        loss.backward()
-        models.assert_loss_matches(loss, lambda m: next_token_terms(m, input_ids, documents, positions))
-        for model in models[1:]:
-            logits, targets = next_token_terms(model, input_ids, documents, positions)
-            F.cross_entropy(logits.float(), targets).backward()
-        models.assert_gradients_match()
-
-    @parameterized.expand([("left", LEFT), ("right", RIGHT), ("none", [[1] * 6] * 3)])
-    def test_padded_gradients(self, _, mask):
-        input_ids, mask = random_ids(3, 6), tensor(mask)
-        inputs = {"input_ids": input_ids, "attention_mask": mask, "labels": input_ids.masked_fill(mask == 0, -100)}
-        self.check_training(self.models(), inputs, input_ids, mask)
-
-    @parameterized.expand([(False,), (True,)])
-    def test_flattening_collator_gives_the_padded_gradients(self, with_offsets):
-        input_ids = random_ids(3, 6)
-        examples = [{"input_ids": input_ids[row, columns].tolist()} for row, columns in document_columns(RIGHT)]
-        batch = DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets)(examples)
-        inputs = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()}
-        self.check_training(self.models(), inputs, input_ids, RIGHT)
-
-    @parameterized.expand([("labels",), ("shift_labels",)])
-    def test_no_loss_from_padding_or_across_documents(self, name):
-        input_ids, documents = random_ids(2, 6), [[0, 0, 1, 1, 2, 2], [1, 2, 2, 2, 3, 3]]
-        labels = {"labels": input_ids.clone(), "shift_labels": F.pad(input_ids[:, 1:], (0, 1), value=-100)}
-        inputs = {"input_ids": input_ids, "attention_mask": tensor(documents), "labels": input_ids, name: labels[name]}
-        self.check_training(self.models(), inputs, input_ids, documents)
-        self.assertTrue(torch.equal(labels["labels"], input_ids))
-
-    def test_a_labelled_pad_after_the_last_token_is_a_term_and_the_count_is_as_given(self):
-        model, input_ids = self.models().ours, random_ids(1, 5)
-        output = model(input_ids, tensor([[1, 1, 1, 0, 0]]), labels=input_ids, num_items_in_batch=10)
-        total = F.cross_entropy(output.logits[0, :3].float(), input_ids[0, 1:4], reduction="sum")
-        torch.testing.assert_close(output.loss, total / 10)
-
-    def test_no_dropout_in_eval_mode(self):
-        self.check_batch(self.models(attention_dropout=0.5), [[0, 1, 1, 1]], {"attention_mask": [[0, 1, 1, 1]]})
-
-    @parameterized.expand([(False,), (True,)])
-    def test_dropout_under_gradient_checkpointing(self, reentrant):
-        input_ids, mask = random_ids(1, 9), tensor([[0] + [1] * 8])
-        gradients = []
-        for dropout, checkpointing in ((0.0, False), (0.5, False), (0.5, True)):
-            model = self.models(attention_dropout=dropout).ours.train()
-            if checkpointing:
-                model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-            torch.manual_seed(3)
-            model(input_ids, mask, labels=input_ids, use_cache=False).loss.backward()
-            gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
-        self.assertFalse(torch.allclose(gradients[0], gradients[1], atol=1e-2))
-        torch.testing.assert_close(gradients[1], gradients[2])
 
 
 class WindowTesterMixin:

@@ -15,14 +15,17 @@ from offline import compiling_for, registers_and_stack
 
 from transformers_fa2 import kernels
 from transformers_fa2.kernels import tiles
+from transformers_fa2.kernels.activation import activation, activation_gradients
+from transformers_fa2.kernels.append import Fp8Cache, rotate_append
 from transformers_fa2.kernels.attention import Attention, strides
 from transformers_fa2.kernels.decode import Keys, decode
 from transformers_fa2.kernels.fp8.decode import fp8_decode
-from transformers_fa2.kernels.fp8.pointwise import add_scaled, quantize
+from transformers_fa2.kernels.fp8.pointwise import add_scaled, expand, quantize
 from transformers_fa2.kernels.hopper.attention import HopperAttention
 from transformers_fa2.kernels.linear import Scales, streamed_linear
-from transformers_fa2.kernels.pointwise import Norm, activation, norm
-from transformers_fa2.kernels.rotary import Fp8Cache, rotate_append
+from transformers_fa2.kernels.norm import Norm, norm_gradients, normalize
+from transformers_fa2.kernels.rotary import rotate
+from transformers_fa2.kernels.softmax import log_sum_exp, logit_gradients
 
 # The most that one block may have, by compute capability.
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
@@ -53,13 +56,25 @@ def fused_layer(tokens, dtype, has_biases):
     tokens = tokens if tiles.streams_weights(torch.device("cpu"), tokens, [1024, 1024]) else 1
     x, weight = torch.zeros(tokens, 4096, dtype=dtype), torch.zeros(1024, 4096, dtype=dtype)
     bias = x[0] if has_biases else None
-    streamed_linear(x, [weight, weight[:256], weight[:256]], [bias] * 3, rms_norm=(x[0], 1e-5) if tokens == 1 else None)
+    norm = Norm(x[0], bias, 1e-5, has_biases)
+    streamed_linear(x, [weight, weight[:256], weight[:256]], [bias] * 3, rms_norm=norm if tokens == 1 else None)
     streamed_linear(x, [weight] * 2, [bias] * 2, activation="silu")
     streamed_linear(x, [weight], [bias], add_to=x)
-    norm(x, x[0], bias, 1e-5, has_biases)
-    activation("gelu" if has_biases else "gelu_tanh", x, x)
+    normalize(x, norm, dtype, chained=True)
+    activation("gelu" if has_biases else "gelu_tanh", x, x, overwrite=True, chained=True)
     states, addresses = x.view(tokens, 32, 128).split([16, 8, 8], dim=1), torch.zeros(2, dtype=torch.int64)
     rotate_append(states, (x[:, :64],) * 2, ((bias, bias),) * 2, 1e-5, (addresses, addresses), addresses, Fp8Cache())
+
+
+def training_layer(size, dtype, name, is_trained):
+    x = torch.zeros(8, size, dtype=dtype)
+    norm = Norm(x[0], x[0] if is_trained else None, 1e-5, is_trained)
+    normalize(x, norm, dtype)
+    norm_gradients(x, norm, x, (is_trained, is_trained))
+    activation_gradients(name, x, None if is_trained else x, x, overwrite=True)
+    rotate(x.view(1, 8, -1, 64), x[None, :, :32], x[None, :, :32], transposed=is_trained)
+    counted = x[:, 0] == 0
+    logit_gradients(x, counted, counted.long(), log_sum_exp(x, counted), torch.ones(()))
 
 
 def fp8_layer(tokens, inputs, dtype, head_dim, is_static):
@@ -68,6 +83,7 @@ def fp8_layer(tokens, inputs, dtype, head_dim, is_static):
     weight_scale, static = torch.zeros(1024, 1), torch.zeros(1) if is_static else None
     quantize(x, static, activation="silu", up=x)
     codes, scales = quantize(x, static, norm=Norm(x[0], x[0] if is_static else None, 1e-5, is_static))
+    expand(weight, weight_scale, dtype)
     add_scaled(x, x.float(), scales, weight_scale, x[0])
     for count, name in ((3, None), (2, "silu")):
         options = {"activation": name, "scales": Scales([weight_scale] * count, scales, dtype)}
@@ -92,6 +108,8 @@ CASES = [
     (decoding, 256, torch.float16, 9, 0, False),
     (fused_layer, 1, torch.bfloat16, False),
     (fused_layer, 64, torch.float16, True),
+    (training_layer, 5120, torch.bfloat16, "silu", False),
+    (training_layer, 64, torch.float16, "gelu_tanh", True),
 ]
 FP8_CASES = [
     (fp8_layer, 1, 4096, torch.bfloat16, 128, False),

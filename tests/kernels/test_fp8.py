@@ -13,11 +13,11 @@ from transformers_fa2.cache import PAGE_SIZE, Fp8Pool
 from transformers_fa2.ops.fp8 import FP8, fp8_linear, from_fp8, to_fp8
 
 if HAS_TRITON:
+    from transformers_fa2.kernels.append import Fp8Cache, rotate_append
     from transformers_fa2.kernels.fp8.decode import fp8_decode
-    from transformers_fa2.kernels.fp8.pointwise import add_scaled, quantize
+    from transformers_fa2.kernels.fp8.pointwise import add_scaled, expand, quantize
     from transformers_fa2.kernels.linear import Scales, streamed_linear
-    from transformers_fa2.kernels.pointwise import Norm
-    from transformers_fa2.kernels.rotary import Fp8Cache, rotate_append
+    from transformers_fa2.kernels.norm import Norm
     from transformers_fa2.kernels.tiles import streams_weights
 
 
@@ -132,6 +132,10 @@ class Fp8KernelTest(unittest.TestCase):
             torch.testing.assert_close(stored, passed_on[part][[0, 2, 3]], atol=0, rtol=0, equal_nan=True)
             self.assertEqual(pool.read(part, torch.arange(1, 70, device=DEVICE)).count_nonzero(), 0)
         self.assertTrue(passed_on[1][3, 0].isnan().all())
+
+    def test_odd_expand(self):
+        codes, scales = to_fp8(randn(3, 1100))
+        self.assertTrue(torch.equal(expand(codes, scales, torch.float16), from_fp8(codes, scales, torch.float16)))
 
     def check_decode(self, q, rows, splits, left=-1):
         """`rows` holds each row's `(2, keys, kv_heads, head_dim)`. Pages are shuffled, and unused slots hold NaN."""

@@ -6,18 +6,15 @@ import unittest
 import torch
 import torch.nn.functional as F
 from parameterized import parameterized
-from transformers.activations import ACT2FN
 
 from tests.testing_utils import DEVICE, HAS_TRITON, assert_as_accurate, require_gpu, require_triton
 from transformers_fa2.ops.rotary import apply_rotary
 
 if HAS_TRITON:
+    from transformers_fa2.kernels.append import Fp8Cache, rotate_append
     from transformers_fa2.kernels.linear import streamed_linear
-    from transformers_fa2.kernels.pointwise import activation, norm
-    from transformers_fa2.kernels.rotary import Fp8Cache, rotate_append
+    from transformers_fa2.kernels.norm import Norm
     from transformers_fa2.kernels.tiles import streams_weights
-
-ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "relu2": "relu2"}
 
 
 def randn(*shape, scale=1.0):
@@ -32,19 +29,6 @@ def assert_matches(actual, reference, *tensors):
 class FusedKernelTest(unittest.TestCase):
     def setUp(self):
         torch.manual_seed(0)
-
-    def test_odd_norms(self):
-        x, weight, bias = randn(3, 200) + 1, randn(200), randn(200)
-        assert_matches(norm(x, weight, None, 1e-5, False), lambda x, w: F.rms_norm(x, (200,), w, 1e-5), x, weight)
-        assert_matches(
-            norm(x, weight, bias, 1e-5, True), lambda x, w, b: F.layer_norm(x, (200,), w, b), x, weight, bias
-        )
-
-    @parameterized.expand(ACTIVATIONS.items())
-    def test_odd_activation(self, name, stock_name):
-        x, up = randn(2, 1100, scale=3), randn(2, 1100)
-        assert_matches(activation(name, x.clone()), ACT2FN[stock_name], x)
-        assert_matches(activation(name, x.clone(), up), lambda x, up: ACT2FN[stock_name](x) * up, x, up)
 
     @parameterized.expand(itertools.product((1, 5, 33), (False, True)))
     def test_odd_linear(self, tokens, has_bias):
@@ -69,7 +53,7 @@ class FusedKernelTest(unittest.TestCase):
         if tokens == 1:
             scale = randn(600)
             assert_matches(
-                ours(1, rms_norm=(scale, 1e-5), activation="relu"),
+                ours(1, rms_norm=Norm(scale, None, 1e-5, False), activation="relu"),
                 lambda scale, x, *rest: outputs(F.rms_norm(x, (600,), scale, 1e-5), *rest)[0].relu(),
                 scale,
                 *operands,

@@ -75,9 +75,9 @@ class AdapterTesterMixin:
 
     def test_global_hook(self):
         models = self.models()
-        mlp = type(models.ours.model.layers[0].mlp)
+        mlp = type(models.plain.model.layers[0].mlp)
         handle = torch.nn.modules.module.register_module_forward_hook(
-            lambda *a: steer(*a) if type(a[0]) is mlp else None
+            lambda *a: steer(*a) if isinstance(a[0], mlp) else None
         )
         self.addCleanup(handle.remove)
         self.check_left_padded(models)
@@ -95,7 +95,7 @@ class AdapterTesterMixin:
 
     def test_forward_replaced_on_a_class(self):
         models = self.models()
-        mlp = type(models.ours.model.layers[0].mlp)
+        mlp = type(models.plain.model.layers[0].mlp)
         replacement = functools.wraps(mlp.forward)(lambda *args, forward=mlp.forward: steer(None, None, forward(*args)))
         self.enterContext(mock.patch.object(mlp, "forward", replacement))
         self.check_left_padded(models)

@@ -1,5 +1,6 @@
-"""What the tests against other libraries share. They run on the CPU, in fp32, so that the two models agree closely."""
+"""What the tests against other libraries share. Most run on the CPU, in fp32, so that the two models agree closely."""
 
+import sys
 import tempfile
 
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -15,6 +16,7 @@ TESTERS = {
     tester.model_type: tester()
     for tester in (LlamaModelTester, MistralModelTester, PhiModelTester, PersimmonModelTester)
 }
+LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
 ROWS = [random_ids(1, length, seed=length)[0].tolist() for length in (9, 3, 12, 5, 7, 4, 11, 6)]
 TEXTS = [" ".join(f"w{token}" for token in row) for row in ROWS]
 

@@ -24,11 +24,17 @@ def inputs(layout, lengths):
 
 
 class CompileTest(unittest.TestCase):
-    @parameterized.expand(itertools.product(TESTERS, ("dense", "padded", "packed")))
-    def test_the_layers_are_one_graph_for_all_lengths(self, model_type, layout):
+    @parameterized.expand(
+        [
+            *itertools.product(TESTERS, ("dense", "padded", "packed"), [False]),
+            ("llama", "dense", True),
+            ("phi", "padded", True),
+        ]
+    )
+    def test_the_layers_are_one_graph_for_all_lengths(self, model_type, layout, fused_loss):
         torch.compiler.reset()
         eager, graphs = TESTERS[model_type].eager_model().train(), []
-        model, reference = (patch(in_type(eager, torch.float32)) for _ in range(2))
+        model, reference = (patch(in_type(eager, torch.float32), fused_loss=fused_loss) for _ in range(2))
 
         def backend(graph, example_inputs):
             graphs.append(graph)

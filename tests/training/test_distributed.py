@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -18,8 +17,8 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 from tests.model_tester import random_ids
-from tests.training.common import TESTERS
-from transformers_fa2 import describe
+from tests.training.common import LOOPBACK, TESTERS
+from transformers_fa2 import describe, patch
 
 # Two rows for each rank. In the second batch one rank has nothing but padding, and the other has none.
 MASKS = {
@@ -62,12 +61,13 @@ def run_engine(engine, folder, rank):
     # Data parallelism averages over the ranks.
     rows, factor = (slice(None), 1) if engine == "tp" else (slice(2 * rank, 2 * rank + 2), 2)
     result |= {name: gradients(wrapped, model, batch(name, rows), factor) for name in MASKS}
+    patch(model, fused_loss=True)
+    result["fused"] = gradients(wrapped, model, batch("one_sided", rows), factor)
     return result | {"tokens": generated(model) if engine == "tp" else None}
 
 
 def worker(rank, root, jobs):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", **LOOPBACK)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=(root / "store").as_uri(), rank=rank, world_size=2, timeout=timeout)
@@ -98,9 +98,8 @@ class DistributedTest(unittest.TestCase):
                     model = models[name]
                     self.assertAlmostEqual(result["held"] / held(model), 1 if engine == "ddp" else 0.5, delta=0.02)
                     self.assertIn("real tokens only", result["description"])
-                    for mask in MASKS:
-                        torch.testing.assert_close(
-                            result[mask], gradients(model, model, batch(mask)), atol=1e-4, rtol=0
-                        )
+                    self.assertIn("head: skips the padding", result["description"])
+                    for key, mask in (*zip(MASKS, MASKS, strict=True), ("fused", "one_sided")):
+                        torch.testing.assert_close(result[key], gradients(model, model, batch(mask)), atol=1e-4, rtol=0)
                     if engine == "tp":
                         self.assertEqual(result["tokens"].tolist(), generated(model).tolist())

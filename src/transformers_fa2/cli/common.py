@@ -65,7 +65,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, in_fp8: bool
         if config.model_type not in ATTENTION_CLASSES:
             fail(f"{name} is a {config.model_type} model; the supported ones are {', '.join(ATTENTION_CLASSES)}.")
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=FLASH_ATTENTION_2)
-        if in_fp8 and not any(isinstance(module, fp8.Fp8Linear) for module in model.modules()):
+        if in_fp8 and not fp8.is_quantized(model):
             fp8.quantize(model)
         return model.to(device)
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig, GenerationConfig
 
 from .. import fp8
+from ..fp8.conversion import Activations
 from .accuracy import compare, last_states
 from .common import DataType, fail, find_device, load_model, load_tokenizer, reported
 from .folders import check_target, writing
@@ -24,11 +24,6 @@ from .report import JsonOption, report
 BATCH_TOKENS = 4096
 # Lines are tokenized this many at a time, until there are enough tokens.
 BLOCK_LINES = 1024
-
-
-class Activations(StrEnum):
-    token = "token"
-    static = "static"
 
 
 def _tokenize(tokenizer: Any, texts: list[Prompt], needed: int) -> list[int]:
@@ -67,7 +62,7 @@ def quantize(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint in that folder.")] = False,
     activations: Annotated[
         Activations, typer.Option(help="A scale for each token, or one that is measured.")
-    ] = Activations.token,
+    ] = "token",
     kv_cache: Annotated[bool, typer.Option(help="Keep keys and values in FP8 too.")] = True,
     input_format: Annotated[Format, typer.Option(help="auto is JSON Lines for a .jsonl file.")] = Format.auto,
     calibration_tokens: Annotated[int, typer.Option(min=2, help="From the start of the file.")] = 8192,
@@ -97,7 +92,7 @@ def quantize(
         with reported(f"cannot quantize {model_name}"):
             scales = fp8.measure(model, ({"input_ids": batch} for batch in _shown(seen, f"Measuring {cut} tokens")))
             before = last_states(model, _shown(unseen, "Evaluating before"))
-            fp8.quantize(model, scales, kv_cache=kv_cache, activations=activations.value)
+            fp8.quantize(model, scales, kv_cache=kv_cache, activations=activations)
             rows = compare(model, unseen, before, last_states(model, _shown(unseen, "Evaluating after")))
         if model.dtype == torch.float32:  # as on a CPU; what stays unquantized goes back to the checkpoint's type
             model.to(AutoConfig.from_pretrained(model_name).dtype or model.dtype)

@@ -35,7 +35,12 @@ def report(tables: dict[str, list[Row]], device: torch.device, path: Path | None
         for row in rows:
             table.add_row(*(cell(row.get(column)) for column in columns))
         console.print(table)
+    save(tables, device, path)
+
+
+def save(tables: dict[str, list[Row]], device: torch.device, path: Path | None) -> None:
     if path is not None:
-        results = {"command": shlex.join(["transformers-fa2", *sys.argv[1:]]), "environment": facts, "tables": tables}
+        command = shlex.join(["transformers-fa2", *sys.argv[1:]])
+        results = {"command": command, "environment": environment(device), "tables": tables}
         with reported(f"cannot write {path}"):
             path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")

@@ -2,6 +2,6 @@
 
 from .calibration import measure
 from .conversion import quantize
-from .linear import Fp8Linear
+from .linear import Fp8Linear, is_quantized
 
-__all__ = ["Fp8Linear", "measure", "quantize"]
+__all__ = ["Fp8Linear", "is_quantized", "measure", "quantize"]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..models.attention import FP8_CACHE_ATTRIBUTE
 from ..ops.fp8 import FP8
-from .linear import Fp8Linear
+from .linear import Fp8Linear, is_quantized
 from .scheme import Scheme
 from .targets import attention_modules, linear_groups
 
@@ -62,7 +62,7 @@ def prepare(model: Any, scheme: Scheme, files: Sequence[str] | None) -> None:
             weight_scale = _room_for_scale(tensors, f"{name}.weight_scale", linear.out_features)
             input_scale = _room_for_scale(tensors, f"{name}.input_scale") if scheme.static_inputs else None
             Fp8Linear.take_over(linear, torch.empty_like(linear.weight, dtype=FP8), weight_scale, input_scale)
-    if not any(isinstance(module, Fp8Linear) for module in model.modules()):
+    if not is_quantized(model):
         raise ValueError("The checkpoint's config says FP8, but none of its weights is.")
     for name, attention in attention_modules(model).items() if scheme.fp8_cache else ():
         setattr(attention, FP8_CACHE_ATTRIBUTE, True)

@@ -62,3 +62,8 @@ class Fp8Linear(nn.Linear):
 
         self.unquantized_dtype = fn(self.weight.new_empty(0, dtype=self.unquantized_dtype)).dtype
         return super()._apply(keeping_type, recurse)
+
+
+def is_quantized(model: nn.Module) -> bool:
+    """Whether any of its layers is in FP8."""
+    return any(isinstance(module, Fp8Linear) for module in model.modules())

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..cache import PAGE_SIZE
+from ..kernels.append import Fp8Cache, HeadNorm, rotate_append
 from ..kernels.decode import Keys, decode
 from ..kernels.fp8.decode import fp8_decode
-from ..kernels.rotary import Fp8Cache, HeadNorm, rotate_append
 from ..models import Backbone
 from ..models.attention import fp8_cache_scales
 from ..models.paged import PagedAttention

@@ -12,23 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from ..fp8 import Fp8Linear
-from ..kernels import pointwise
+from ..kernels import activation as activation_kernels
+from ..kernels import norm as norm_kernels
 from ..kernels.fp8.pointwise import add_scaled, quantize
 from ..kernels.linear import Scales, streamed_linear
-from ..kernels.pointwise import Norm
+from ..kernels.norm import Norm
 from ..kernels.tiles import streams_weights
+from ..models.classes import stock_class_of
+from ..models.fused import ACTIVATIONS
 from ..ops.fp8 import fits_fp8_units, has_fp8_units, multiply
 
-# By the class of the stock module.
-ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    "NewGELUActivation": "gelu_tanh",
-    "GELUTanh": "gelu_tanh",
-    "ReLU": "relu",
-    "ReLUSquaredActivation": "relu2",
-}
 # Up to here cuBLAS's FP8 product, which splits the inputs, beats the one that applies a scale a row.
 MAX_UNSCALED_TOKENS = 512
 
@@ -57,12 +50,14 @@ def as_norm(module: Any, like: Tensor) -> Norm | None:
         return None
     if hasattr(module, "variance_epsilon"):
         return Norm(module.weight, None, module.variance_epsilon, centered=False)
-    return Norm(module.weight, module.bias, module.eps, centered=True) if type(module) is nn.LayerNorm else None
+    if stock_class_of(module) is nn.LayerNorm:
+        return Norm(module.weight, module.bias, module.eps, centered=True)
+    return None
 
 
 def normalize(module: Any, x: Tensor) -> Tensor:
     norm = as_norm(module, x)
-    return module(x).to(x.dtype) if norm is None else pointwise.norm(x, *norm)
+    return module(x).to(x.dtype) if norm is None else norm_kernels.normalize(x, norm, x.dtype, chained=True)
 
 
 def project(
@@ -116,7 +111,7 @@ def _one(device: torch.device) -> Tensor:
 
 def _evaluated(x: Tensor | Activated, norm: Any) -> Tensor:
     if isinstance(x, Activated):
-        return pointwise.activation(*x)
+        return activation_kernels.activation(*x, overwrite=True, chained=True)
     return x if norm is None else normalize(norm, x)
 
 
@@ -142,7 +137,7 @@ def _stream(
         x, x_scales = _codes(x, norm, linears[0].input_scale)
         scales = Scales([linear.weight_scale for linear in linears], x_scales, like.dtype)
     elif norm is not None and len(like) == 1 and (fused_norm := as_norm(norm, like)) and not fused_norm.centered:
-        x, rms_norm = like, (fused_norm.weight, fused_norm.eps)
+        x, rms_norm = like, fused_norm
     else:
         x = _evaluated(x, norm)
     weights, biases = [linear.weight for linear in linears], [linear.bias for linear in linears]

@@ -7,6 +7,7 @@ from torch import nn
 
 from ..models import Backbone, FlashAttention2
 from ..models.attention import fp8_cache_scales
+from ..models.classes import stock_class_of
 from ..models.plain import why_not_plain
 from ..models.settings import settings_of
 from ..ops.backends import inference_obstacle
@@ -41,11 +42,12 @@ def _why_not_chunked(
         rate = module.p if isinstance(module, nn.Dropout) else module.dropout_p if isinstance(module, attention) else 0
         if module.training and rate:
             return f"{name} has dropout and is in training mode"
-    if reason := why_not_plain(modules, attention, called=False):
+    if reason := why_not_plain(modules, called=False):
         return reason
-    stock = attention.stock_name("{}DecoderLayer"), attention, attention.stock_name("{}MLP")
+    stock = attention.stock_name("{}DecoderLayer"), attention.stock_class, attention.stock_name("{}MLP")
     for layer in backbone.layers:
-        if (type(layer), type(getattr(layer, "self_attn", None)), type(getattr(layer, "mlp", None))) != stock:
+        parts = layer, getattr(layer, "self_attn", None), getattr(layer, "mlp", None)
+        if tuple(map(stock_class_of, parts)) != stock:
             return "a layer lacks its stock attention or MLP"
     return None
 

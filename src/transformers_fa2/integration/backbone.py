@@ -22,10 +22,11 @@ from .cached import forward_over_pages
 from .swapping import ensure_swapped
 from .wrapping import Method, wrap_flash
 
-# Keywords from the heads: a `Planned`, a request to fill the padding for pooling, and how many last columns are needed.
-KEEP = "fa2_keep"
-PLANNED = "fa2_planned"
-POOLING = "fa2_pooling"
+# Keywords from the heads.
+FINISH = "fa2_finish"  # a function that edits the outputs for the head
+KEEP = "fa2_keep"  # how many last columns are needed
+PLANNED = "fa2_planned"  # a `Planned`
+POOLING = "fa2_pooling"  # whether to fill the padding for pooling
 
 
 def install(attention: type[FlashAttention2]) -> None:
@@ -57,7 +58,7 @@ def model_inputs(kwargs: dict[str, Any]) -> Tensor:
     return inputs
 
 
-def why_rows(backbone: Backbone, attention: type[FlashAttention2]) -> str | None:
+def why_rows(backbone: Backbone) -> str | None:
     """Why the layers of this model keep `(batch, length)`, or None if they can run on the real tokens alone."""
     keep_padding = settings_of(backbone).keep_padding
     if keep_padding is not None:
@@ -66,7 +67,7 @@ def why_rows(backbone: Backbone, attention: type[FlashAttention2]) -> str | None
         return f"{type(backbone).__name__} has a forward of its own"
     # The embedding always sees rows.
     modules = (entry for entry in backbone.named_modules() if entry[0].partition(".")[0] not in ("", "embed_tokens"))
-    return why_not_plain(modules, attention)
+    return why_not_plain(modules)
 
 
 def _forward(attention: type[FlashAttention2], backbone: Backbone, stock: Method, kwargs: dict[str, Any]) -> Any:
@@ -74,7 +75,7 @@ def _forward(attention: type[FlashAttention2], backbone: Backbone, stock: Method
     if getattr(cache, "runner", None) is None:  # `generate` has seen to it
         ensure_swapped(backbone, attention)
     pooling, planned, keep = kwargs.pop(POOLING, False), kwargs.pop(PLANNED, None), kwargs.pop(KEEP, 0)
-    inputs = model_inputs(kwargs)
+    finish, inputs = kwargs.pop(FINISH, None), model_inputs(kwargs)
     if continuous_cache(kwargs) is not None:
         return stock(**kwargs | {"attention_mask": empty_mask(inputs)})
     return_dict = kwargs.pop("return_dict", None)
@@ -86,28 +87,23 @@ def _forward(attention: type[FlashAttention2], backbone: Backbone, stock: Method
 
     was_sampling = not torch.compiler.is_compiling() and SAMPLING_GATE.leave()
     if not isinstance(cache, FlashCache):
-        outputs = _run_stock(attention, backbone, stock, kwargs, make(), pooling)
+        outputs = _run_stock(backbone, stock, kwargs, make(), pooling)
     else:
-        run_stock = functools.partial(_run_stock, attention, backbone, stock, kwargs, pooling=pooling)
+        run_stock = functools.partial(_run_stock, backbone, stock, kwargs, pooling=pooling)
         outputs = forward_over_pages(backbone, attention, inputs, kwargs, make, run_stock, None if pooling else keep)
     if was_sampling:
         SAMPLING_GATE.enter()
+    if finish is not None:
+        finish(outputs)
     return outputs if (config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
 
 
-def _run_stock(
-    attention: type[FlashAttention2],
-    backbone: Backbone,
-    stock: Method,
-    kwargs: dict[str, Any],
-    plan: Plan,
-    pooling: bool,
-) -> ModelOutput:
+def _run_stock(backbone: Backbone, stock: Method, kwargs: dict[str, Any], plan: Plan, pooling: bool) -> ModelOutput:
     input_ids = kwargs.pop("input_ids", None)
     embeds = kwargs["inputs_embeds"] if input_ids is None else backbone.embed_tokens(input_ids)
     batch, need_weights = plan.batch, wants_weights(backbone.config, kwargs)
     if batch.indices is not None:
-        if need_weights or _needs_rows(backbone, attention, batch):
+        if need_weights or _needs_rows(backbone, batch):
             embeds = batch.pad(batch.unpad(embeds))  # what a caller left at padding may not be finite
         else:
             plan = replace(plan, flat=True)
@@ -125,7 +121,7 @@ def _run_stock(
 
 
 @torch.compiler.disable
-def _needs_rows(backbone: Backbone, attention: type[FlashAttention2], batch: Batch) -> bool:
+def _needs_rows(backbone: Backbone, batch: Batch) -> bool:
     config = backbone.config
     real, positions = batch.real_columns()[:, batch.past :], batch.column_positions()
     if not real.any():  # every layer must still run, or the other ranks of a sharded model would wait for ever
@@ -137,7 +133,7 @@ def _needs_rows(backbone: Backbone, attention: type[FlashAttention2], batch: Bat
             and positions.max() > positions[real].max()
         ):
             return True
-    return why_rows(backbone, attention) is not None
+    return why_rows(backbone) is not None
 
 
 def _positions(batch: Batch, given: Tensor | None, device: torch.device) -> Tensor:

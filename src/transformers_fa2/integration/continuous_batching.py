@@ -5,13 +5,13 @@ import functools
 from typing import Any
 
 import torch
-from transformers import ContinuousBatchingConfig, PreTrainedConfig, PreTrainedModel
+from transformers import ContinuousBatchingConfig, PreTrainedModel
 from transformers.generation.continuous_batching import continuous_api
 from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 
 from ..compat import as_keywords, positional_names
-from ..models import ATTENTION_CLASSES, FlashAttention2
-from ..models.settings import is_flash, settings_of
+from ..models import FlashAttention2, is_ours
+from ..models.settings import settings_of
 from ..ops.backends import gpu_obstacle
 from .wrapping import Method, wrap, wrap_flash
 
@@ -27,7 +27,7 @@ def install_shared() -> None:
     @functools.wraps(stock)
     def resolve(*args: Any, **kwargs: Any) -> ContinuousBatchingConfig:
         kwargs = as_keywords(names, args, kwargs)
-        if _is_ours(kwargs["config"]):
+        if is_ours(kwargs["config"].get_text_config()):
             kwargs["cb_config"] = copy.copy(kwargs["cb_config"])
             kwargs["cb_config"].max_blocks_per_request = 0  # its block tables call the flash-attn package
         return stock(**kwargs)
@@ -37,18 +37,13 @@ def install_shared() -> None:
         wrap(ContinuousBatchingIOs, name, _finish_writing)
 
 
-def _is_ours(config: PreTrainedConfig) -> bool:
-    config = config.get_text_config()
-    return config.model_type in ATTENTION_CLASSES and is_flash(config)
-
-
 def _finish_writing(buffers: ContinuousBatchingIOs, stock: Method, *args: Any, **kwargs: Any) -> None:
     """Stock writes these buffers on the current stream, then uses them on others that do not wait for it.
 
     On a busy GPU a late reset would overwrite a batch's slots, and its keys would never reach the cache.
     """
     stock(*args, **kwargs)
-    if buffers.device.type == "cuda" and _is_ours(buffers.config):
+    if buffers.device.type == "cuda" and is_ours(buffers.config.get_text_config()):
         torch.cuda.current_stream(buffers.device).synchronize()
 
 

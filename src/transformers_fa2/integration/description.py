@@ -13,9 +13,11 @@ from ..models.settings import is_flash, settings_of
 from ..ops.attention import Traits, explain
 from ..ops.backends import HALF_TYPES, BackendUnavailableError
 from ..ops.fp8 import has_fp8_units
+from ..ops.fusing import can_fuse
 from .backbone import why_rows
+from .heads import why_no_fused_loss, why_stock_head
 from .patching import supported_backbones
-from .swapping import sync_attention
+from .swapping import sync_classes
 
 
 def describe(model: nn.Module) -> str:
@@ -23,15 +25,15 @@ def describe(model: nn.Module) -> str:
 
     Call it under the autocast that the model will run in.
     """
-    return "\n".join(line for found in supported_backbones(model) for line in _lines(*found))
+    return "\n".join(line for found in supported_backbones(model) for line in _lines(model, *found))
 
 
-def _lines(backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str]:
+def _lines(model: nn.Module, backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str]:
     config = backbone.config
     if not is_flash(config):
         yield f"{type(backbone).__name__}: stock {config._attn_implementation} attention; `patch(model)` switches it"
         return
-    sync_attention(backbone, attention)
+    sync_classes(backbone, attention)
     module = next(module for module in backbone.modules() if isinstance(module, attention))
     hook = getattr(module, "_hf_hook", None)  # an offloaded module's weights are on the meta device
     device = torch.empty(0, device=getattr(hook, "execution_device", None) or next(module.parameters()).device).device
@@ -40,8 +42,9 @@ def _lines(backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str
     yield f"{type(backbone).__name__}: {attention.__name__} on {device} in {dtype}, backend={backend!r}"
 
     yield from _fp8_lines(backbone, module, device, dtype)
-    reason = why_rows(backbone, attention)
+    reason = why_rows(backbone)
     yield f"  layers: keep their padding, because {reason}" if reason else "  layers: run on real tokens only"
+    yield from _training_lines(model, backbone, attention, device, dtype)
     group = getattr(module, "num_key_value_groups", 1)
     for phase in ("prefill", "backward"):
         training = phase == "backward"
@@ -63,6 +66,23 @@ def _fp8_lines(backbone: Backbone, attention: nn.Module, device: torch.device, d
         yield f"  FP8 weights: {how}; inputs have {inputs}"
     if scales := fp8_cache_scales(attention):
         yield "  FP8 cache: " + ("a scale for each token's head" if scales[0] is None else "static scales")
+
+
+def _training_lines(
+    model: nn.Module, backbone: Backbone, attention: type[FlashAttention2], device: torch.device, dtype: torch.dtype
+) -> Iterator[str]:
+    settings = settings_of(backbone)
+    try:
+        is_fused = can_fuse(settings.backend, torch.empty(1, device=device, dtype=dtype))
+    except BackendUnavailableError:
+        is_fused = False  # the lines on attention tell why
+    yield "  norms, RoPE, activation and loss: " + ("fused Triton kernels, in plain modules" if is_fused else "torch")
+    for owner in model.modules():
+        if isinstance(owner, attention.stock_name("{}ForCausalLM")) and owner.base_model is backbone:
+            reason = why_stock_head(owner, attention)
+            yield f"  head: sees the padding, because {reason}" if reason else "  head: skips the padding"
+            reason = why_no_fused_loss(owner, attention) if settings.fused_loss else "fused_loss=False"
+            yield "  loss without the whole logits: " + (f"off, because {reason}" if reason else "on")
 
 
 def _generation_lines(backbone: Backbone, attention: type[FlashAttention2]) -> Iterator[str]:

@@ -1,24 +1,52 @@
 """The task heads that must know where padding and documents are."""
 
+import dataclasses
 import functools
+import logging
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.loss import loss_utils
+from transformers.utils import ModelOutput
 
-from ..compat import kept_columns
+from ..compat import CACHE, continuous_cache, kept_columns
 from ..models import FlashAttention2
+from ..models.plain import has_class_forward, has_hooks, is_library_code, why_not_plain
 from ..models.plan import make_plan
-from ..ops.transfer import upload
-from .backbone import KEEP, PLANNED, POOLING, Planned, model_inputs
+from ..models.settings import settings_of
+from ..ops.loss import cross_entropy, head_cross_entropy
+from ..padding import Batch
+from .backbone import FINISH, KEEP, PLANNED, POOLING, Planned, model_inputs
+from .labels import drop_loss_terms, ignored_label, targets_of, term_count
 from .wrapping import Method, wrap_flash
+
+logger = logging.getLogger(__name__)
 
 
 def install(attention: type[FlashAttention2]) -> None:
     wrap_flash(attention.stock_name("{}ForCausalLM"), "forward", functools.partial(_language_model, attention))
     wrap_flash(attention.stock_name("{}ForSequenceClassification"), "forward", _sequence_classifier)
+
+
+def why_stock_head(model: PreTrainedModel, attention: type[FlashAttention2]) -> str | None:
+    """Why the head must see `(batch, length)` and feed the model's `loss_function`, or None."""
+    backbone = model.base_model
+    if settings_of(backbone).keep_padding:
+        return "keep_padding=True"
+    if not all(map(is_library_code, (attention.stock_name("{}ForCausalLM").forward, type(backbone).forward))):
+        return "the model has a forward of its own"
+    if has_hooks(backbone) or not has_class_forward(backbone):
+        return "the decoder has a hook"
+    if model.loss_function is not loss_utils.ForCausalLMLoss or not is_library_code(loss_utils.fixed_cross_entropy):
+        return "the model has a loss function of its own"
+    return why_not_plain(model.lm_head.named_modules(prefix="lm_head"))
+
+
+def why_no_fused_loss(model: PreTrainedModel, attention: type[FlashAttention2]) -> str | None:
+    """Why the head cannot be called on one part of the tokens after another, or None."""
+    return why_stock_head(model, attention) or why_not_plain(model.lm_head.named_modules(prefix="lm_head"), False)
 
 
 def _sequence_classifier(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:
@@ -28,40 +56,64 @@ def _sequence_classifier(model: PreTrainedModel, stock: Method, kwargs: dict[str
 def _language_model(
     attention: type[FlashAttention2], model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]
 ) -> Any:
-    if kwargs.get("labels") is not None:
-        plan = make_plan(model.config, attention.window_of(model.config), model_inputs(kwargs), kwargs)
-        kwargs[PLANNED] = Planned(plan, kwargs.get("attention_mask"), kwargs.get("position_ids"))
-        if plan.batch.documents is not None:
-            _drop_loss_terms(plan.batch.documents, kwargs)
-    elif isinstance(keep := kwargs.get("logits_to_keep"), int) and keep > 0:
-        kwargs[KEEP] = keep
-    return stock(**kwargs)
+    has_labels, keep = kwargs.get("labels") is not None, kwargs.get("logits_to_keep", 0)
+    keeps_all = isinstance(keep, int) and keep == 0
+    is_cached = kwargs.get(CACHE) is not None or continuous_cache(kwargs) is not None
+    if not has_labels and (is_cached or not keeps_all or kwargs.get("attention_mask") is None):
+        return stock(**kwargs | ({KEEP: keep} if isinstance(keep, int) and keep > 0 else {}))
+
+    plan = make_plan(model.config, attention.window_of(model.config), model_inputs(kwargs), kwargs)
+    kwargs[PLANNED] = Planned(plan, kwargs.get("attention_mask"), kwargs.get("position_ids"))
+    if has_labels and plan.batch.documents is not None:
+        drop_loss_terms(plan.batch.documents, kwargs)
+    if has_labels and settings_of(model.base_model).fused_loss:
+        if (reason := why_no_fused_loss(model, attention)) is None:
+            return _run_own_head(model, stock, kwargs, plan.batch if keeps_all else None, fused=True)
+        if not torch.compiler.is_compiling():
+            _report_no_fused_loss(reason)
+    if (not has_labels and plan.batch.indices is None) or why_stock_head(model, attention):
+        return stock(**kwargs)
+    return _run_own_head(model, stock, kwargs, plan.batch if keeps_all else None, fused=False)
 
 
-def dropped_terms(documents: Tensor) -> Tensor:
-    """`(rows, columns)`: the predictions made at padding, and those whose target is a token of another document."""
-    following = F.pad(documents[:, 1:], (0, 1), value=-1)
-    return (documents < 0) | ((following >= 0) & (following != documents))
+@functools.cache
+def _report_no_fused_loss(reason: str) -> None:
+    logger.warning("fused_loss is off, because %s. All the logits are computed at once.", reason)
 
 
-def _drop_loss_terms(documents: Tensor, kwargs: dict[str, Any]) -> None:
-    """Edit copies of the labels, so that the rule holds under any `loss_function`."""
-    ignored = kwargs.get("ignore_index", -100)
-    labels, targets = kwargs["labels"], kwargs.get("shift_labels")
-    dropped = upload(dropped_terms(documents), (labels if targets is None else targets).device)
-    if targets is not None:
-        dropped = kept_columns(dropped[..., None], kwargs.get("logits_to_keep", 0))
-        _check_labels("shift_labels", targets, dropped.shape[:-1], targets.numel() == dropped.numel())
-        targets = kwargs["shift_labels"] = targets.masked_fill(dropped.reshape(targets.shape), ignored)
+def _run_own_head(
+    model: PreTrainedModel, stock: Method, kwargs: dict[str, Any], batch: Batch | None, fused: bool
+) -> Any:
+    """Run the stock forward without labels, and compute the loss. `batch` is None where `logits_to_keep` chooses."""
+    return_dict, keep = kwargs.pop("return_dict", None), kwargs.get("logits_to_keep", 0)
+
+    def finish(outputs: ModelOutput) -> None:
+        states = outputs["last_hidden_state"]
+        if batch is not None:
+            states = batch.unpad(states)
+        if fused:  # the stock head gets no tokens, and the stock forward passes `hidden_states` on
+            kept = states if batch is not None else kept_columns(states, keep)
+            outputs["hidden_states"], states = (*outputs.get("hidden_states", ()), kept), states[:, :0].detach()
+        outputs["last_hidden_state"] = states
+
+    changes = {"labels": None, "return_dict": True, FINISH: finish} | ({"logits_to_keep": 0} if fused else {})
+    outputs = stock(**kwargs | changes)
+    scored = outputs.hidden_states[-1] if fused else outputs.logits
+    loss = None if kwargs.get("labels") is None else _loss(model, scored, kwargs, batch, fused)
+    if fused:
+        outputs = dataclasses.replace(outputs, loss=loss, logits=None, hidden_states=outputs.hidden_states[:-1] or None)
     else:
-        _check_labels("labels", labels, dropped.shape, labels.shape == dropped.shape)
-        kwargs["labels"] = labels.masked_fill(F.pad(dropped[:, :-1], (1, 0)), ignored)
-        targets = kwargs["labels"][:, 1:]
-    if kwargs.get("num_items_in_batch") is None:
-        # The same mean as stock's, but 0 and not NaN where no term is left.
-        kwargs["num_items_in_batch"] = (targets != ignored).sum().clamp(min=1)
+        outputs = dataclasses.replace(outputs, loss=loss, logits=scored if batch is None else batch.pad(scored))
+    return outputs if (model.config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
 
 
-def _check_labels(name: str, labels: Tensor, shape: torch.Size, fits: bool) -> None:
-    if not fits:
-        raise ValueError(f"{name} has shape {tuple(labels.shape)}, but the predictions have shape {tuple(shape)}.")
+def _loss(model: PreTrainedModel, scored: Tensor, kwargs: dict[str, Any], batch: Batch | None, fused: bool) -> Tensor:
+    """`scored` holds the predictions' logits, or if `fused` the states that the head makes them from."""
+    if batch is None:
+        targets = targets_of(kwargs, scored.shape[:-1])
+    else:
+        targets = batch.unpad(targets_of(kwargs, (batch.rows, batch.columns)))
+    inputs = scored.flatten(0, -2), targets.flatten(), ignored_label(kwargs), settings_of(model.base_model).backend
+    total = head_cross_entropy(model.lm_head, *inputs) if fused else cross_entropy(*inputs)
+    count = term_count(kwargs)
+    return total / (count.to(total.device) if isinstance(count, Tensor) else count)

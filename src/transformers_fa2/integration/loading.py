@@ -6,14 +6,14 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from ..models import FlashAttention2
 from ..models.settings import FLASH_ATTENTION_2, FLASH_NAMES
-from .swapping import backbones, sync_attention
+from .swapping import backbones, sync_classes
 from .wrapping import Method, wrap
 
 
 def install(attention: type[FlashAttention2]) -> None:
     def post_init(backbone: PreTrainedModel, stock: Method) -> None:
         stock()
-        sync_attention(backbone, attention)
+        sync_classes(backbone, attention)
 
     for check in ("_check_and_adjust_attn_implementation", "get_correct_attn_implementation"):
         wrap(attention.stock_name("{}PreTrainedModel"), check, _accept)
@@ -43,7 +43,7 @@ def _set_attn_implementation(model: PreTrainedModel, stock: Method, *args: Any, 
     stock(*args, **kwargs)
     for backbone, attention, previous in found:
         try:
-            sync_attention(backbone, attention)
+            sync_classes(backbone, attention)
         except TypeError:
             backbone.config._attn_implementation = previous
             raise

@@ -8,7 +8,7 @@ from ..generation.graphs import GRAPHS_ATTRIBUTE
 from ..models import ATTENTION_CLASSES, Backbone, FlashAttention2
 from ..models.settings import FLASH_ATTENTION_2, SETTINGS_ATTRIBUTE, Settings, is_flash
 from ..ops.backends import Backend
-from .swapping import backbones, sync_attention
+from .swapping import backbones, sync_classes
 
 Model = TypeVar("Model", bound=nn.Module)
 PREVIOUS_ATTRIBUTE = "_fa2_previous_implementation"
@@ -23,7 +23,12 @@ def supported_backbones(model: nn.Module) -> list[tuple[Backbone, type[FlashAtte
 
 
 def patch(
-    model: Model, *, backend: Backend = "auto", keep_padding: bool | None = None, cuda_graphs: bool = True
+    model: Model,
+    *,
+    backend: Backend = "auto",
+    keep_padding: bool | None = None,
+    cuda_graphs: bool = True,
+    fused_loss: bool = False,
 ) -> Model:
     """Switch `model` to flash attention in place, or replace its settings, and return it.
 
@@ -34,15 +39,17 @@ def patch(
         keep_padding: Whether the decoder layers see `(batch, length)` and not just the real tokens. By default they
             do only where a hook or an unknown module may need that.
         cuda_graphs: Whether a decode step may be captured and replayed.
+        fused_loss: Whether a call with `labels` computes its loss from one part of the logits at a time. It then
+            returns no logits.
     """
-    settings = Settings(backend, keep_padding, cuda_graphs)
+    settings = Settings(backend, keep_padding, cuda_graphs, fused_loss)
     for backbone, attention in supported_backbones(model):
         if not is_flash(backbone.config):
             previous = backbone.config._attn_implementation
             backbone.set_attn_implementation(FLASH_ATTENTION_2)
             setattr(backbone, PREVIOUS_ATTRIBUTE, previous)
         setattr(backbone, SETTINGS_ATTRIBUTE, settings)
-        sync_attention(backbone, attention)
+        sync_classes(backbone, attention)
     return model
 
 
@@ -54,5 +61,5 @@ def unpatch(model: Model) -> Model:
         previous = backbone.__dict__.pop(PREVIOUS_ATTRIBUTE, "sdpa")
         if is_flash(backbone.config):
             backbone.set_attn_implementation(previous)
-        sync_attention(backbone, attention)
+        sync_classes(backbone, attention)
     return model

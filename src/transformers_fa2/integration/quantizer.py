@@ -8,10 +8,9 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
 from ..compat import as_keywords, positional_names
-from ..fp8 import Fp8Linear, checkpoint
+from ..fp8 import checkpoint, is_quantized
 from ..fp8.scheme import METHOD, Scheme, describe_scheme, read_scheme
-from ..models import ATTENTION_CLASSES
-from ..models.settings import is_flash
+from ..models import ATTENTION_CLASSES, is_ours
 from .wrapping import Method, wrap
 
 
@@ -53,7 +52,7 @@ def install_shared() -> None:
         kwargs = as_keywords(names, args, kwargs)
         config = kwargs["config"]
         settings = getattr(config, "quantization_config", None)
-        if config.model_type in ATTENTION_CLASSES and is_flash(config) and isinstance(settings, dict):
+        if is_ours(config) and isinstance(settings, dict):
             _refuse_quantized_queries(settings)
             if kwargs["quantization_config"] is None and (scheme := read_scheme(settings)):
                 return Fp8Quantizer(settings, scheme), config, kwargs["device_map"]
@@ -66,7 +65,7 @@ def install_shared() -> None:
 def _save_pretrained(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) -> Any:
     """The modules tell the scheme. `quantize` leaves the config alone, since other models may share it."""
     saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
-    if saves_adapter or not any(isinstance(module, Fp8Linear) for module in model.modules()):
+    if saves_adapter or not is_quantized(model):
         return stock(*args, **kwargs)
     if model.config.model_type not in ATTENTION_CLASSES:
         raise ValueError(f"{type(model).__name__} holds an FP8 decoder, which can only be saved by itself.")

@@ -1,9 +1,10 @@
-"""Keep the class of each attention module in step with the config."""
+"""Keep the classes of the attention modules, norms and MLPs in step with the config."""
 
 from torch import nn
 
 from ..models import ATTENTION_CLASSES, Backbone, FlashAttention2
 from ..models.classes import change_class
+from ..models.fused import CONFIG_ATTRIBUTE, Fused
 from ..models.settings import SETTINGS_ATTRIBUTE, is_flash
 
 
@@ -20,26 +21,32 @@ def backbones(model: nn.Module) -> list[tuple[Backbone, type[FlashAttention2]]]:
 def ensure_swapped(backbone: Backbone, attention: type[FlashAttention2]) -> None:
     """The shared config may have been switched through another model, or a layer may have been replaced."""
     if not all(isinstance(getattr(layer, "self_attn", None), attention) for layer in backbone.layers):
-        sync_attention(backbone, attention)
+        sync_classes(backbone, attention)
 
 
-def sync_attention(backbone: Backbone, attention: type[FlashAttention2]) -> None:
-    """Swap to the flash class or back, and hand down the settings. If one module cannot be swapped, none is."""
-    stock = attention.stock_class
-    modules = [module for module in backbone.modules() if isinstance(module, stock)]
-    old, new = (stock, attention) if is_flash(backbone.config) else (attention, stock)
-    if new is attention:
-        _check_swappable(backbone, attention, modules)
-    for module in modules:
-        module.__dict__.pop(SETTINGS_ATTRIBUTE, None)
+def sync_classes(backbone: Backbone, attention: type[FlashAttention2]) -> None:
+    """Swap to the package's classes or back, and hand down the settings. If one module cannot be swapped, none is."""
+    classes = attention, *attention.fused_classes
+    if is_flash(backbone.config):
+        _check_swappable(backbone, attention)
+        swaps = {ours.stock_class: ours for ours in classes}
+    else:
+        swaps = {ours: ours.stock_class for ours in classes}
+    stock_classes = tuple(ours.stock_class for ours in classes)
+    for module in (module for module in backbone.modules() if isinstance(module, stock_classes)):
+        if type(module) in swaps:
+            change_class(module, swaps[type(module)])
+        for attribute in (SETTINGS_ATTRIBUTE, CONFIG_ATTRIBUTE):
+            module.__dict__.pop(attribute, None)
         if SETTINGS_ATTRIBUTE in backbone.__dict__:
             module.__dict__[SETTINGS_ATTRIBUTE] = backbone.__dict__[SETTINGS_ATTRIBUTE]
-        if type(module) is old:
-            change_class(module, new)
+        if isinstance(module, Fused):
+            module.__dict__[CONFIG_ATTRIBUTE] = backbone.config
 
 
-def _check_swappable(backbone: Backbone, attention: type[FlashAttention2], modules: list[nn.Module]) -> None:
+def _check_swappable(backbone: Backbone, attention: type[FlashAttention2]) -> None:
     stock = attention.stock_class
+    modules = [module for module in backbone.modules() if isinstance(module, stock)]
     unknown = [module for module in modules if type(module) is not stock and not isinstance(module, attention)]
     unknown += [
         layer.self_attn

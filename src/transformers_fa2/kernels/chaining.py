@@ -39,10 +39,17 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-    """Launch a kernel that has a `CHAINED` flag on the device of its first argument."""
-    chained = can_chain(first.device)
+    """Launch on the device of the first argument."""
     with torch.cuda.device_of(first):
-        kernel[grid](first, *args, **kwargs, CHAINED=chained, launch_pdl=chained, enable_fp_fusion=True)
+        kernel[grid](first, *args, **kwargs, enable_fp_fusion=True)
+
+
+def chain(
+    kernel: triton.JITFunction, grid: tuple[int, ...], first: torch.Tensor, *args: Any, on: bool = True, **kwargs: Any
+) -> None:
+    """`launch` for a kernel with a `CHAINED` flag. It must not be `on` where the kernel before may write a weight."""
+    chained = on and can_chain(first.device)
+    launch(kernel, grid, first, *args, **kwargs, CHAINED=chained, launch_pdl=chained)
 
 
 def power_of_two(number: int) -> int:

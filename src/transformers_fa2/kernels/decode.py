@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .attention import aligned, strides
 from .attention_forward import LOWEST_SCORE
-from .chaining import join_chain, launch, multiprocessors, power_of_two, resolve
+from .chaining import chain, join_chain, multiprocessors, power_of_two, resolve
 from .tiles import decode_tile
 from .tiling import LOG2_E, head_start
 
@@ -213,7 +213,7 @@ def merged(q: Tensor, parts: Tensor, lse: Tensor) -> Tensor:
     out, padded = q.new_empty(q.shape), max(power_of_two(splits), 8)
     channels = min(max(power_of_two(head_dim), 16), 1024 // padded)  # one warp a program: no sum crosses warps
     grid = lse.numel() // splits, -(-head_dim // channels)
-    launch(merge_kernel, grid, parts, lse, out, splits, head_dim, padded, channels, num_warps=1)
+    chain(merge_kernel, grid, parts, lse, out, splits, head_dim, padded, channels, num_warps=1)
     return out
 
 
@@ -226,7 +226,7 @@ def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float,
     splits = min(splits, MAX_SPLITS)
     parts, lse = split_outputs(q, splits)
     left, right = map(bounded, window)
-    launch(
+    chain(
         decode_kernel,
         (rows * splits * keys.kv_heads, -(-queries * group // tile.rows)),
         *(q, keys.k, keys.v, keys.table, keys.lengths, parts, lse, strides(q), keys.k_strides, keys.v_strides),

@@ -14,9 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .chaining import join_chain, launch, power_of_two
+from .activation import activate
+from .chaining import chain, join_chain, power_of_two
 from .fp8 import FAST_SUM_INPUTS
-from .pointwise import activate
+from .norm import Norm
 from .tiles import linear_tile
 
 _FAST_SUM_INPUTS = tl.constexpr(FAST_SUM_INPUTS)
@@ -194,7 +195,7 @@ def streamed_linear(
     *,
     activation: str | None = None,
     add_to: Tensor | None = None,
-    rms_norm: tuple[Tensor, float] | None = None,
+    rms_norm: Norm | None = None,
     scales: Scales | None = None,
 ) -> Tensor:
     """`(tokens, inputs)` to `(tokens, outputs)`.
@@ -203,7 +204,7 @@ def streamed_linear(
         weights: Contiguous `(outputs, inputs)` matrices. Either all have a bias or none has.
         activation: With two matrices, the first one gates the second.
         add_to: A contiguous tensor that receives the output in place, added to its content.
-        rms_norm: The weight and epsilon of a norm on the input, for a single 16-bit token only.
+        rms_norm: A norm of the input, for a single 16-bit token only.
     """
     x = x.contiguous()
     tokens, inputs = x.shape
@@ -222,11 +223,9 @@ def streamed_linear(
         "num_stages": tile.stages,
     }
     if tokens == 1:
-        norm_weight, eps = rms_norm or (None, 0.0)
-        launch(vector_kernel, grid, *operands, norm_weight, out, eps, *shape, **options)
+        norm_weight, eps = (None, 0.0) if rms_norm is None else (rms_norm.weight, rms_norm.eps)
+        chain(vector_kernel, grid, *operands, norm_weight, out, eps, *shape, **options)
     else:
         assert rms_norm is None
-        launch(
-            matrix_kernel, grid, *operands, out, tokens, sum(sizes), *shape, max(power_of_two(tokens), 16), **options
-        )
+        chain(matrix_kernel, grid, *operands, out, tokens, sum(sizes), *shape, max(power_of_two(tokens), 16), **options)
     return out

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from .attention import FlashAttention2
 from .llama import LlamaFlashAttention2
 from .mistral import MistralFlashAttention2
 from .persimmon import PersimmonFlashAttention2
 from .phi import PhiFlashAttention2
+from .settings import is_flash
 
 # A stock `XModel` of a supported architecture. They share no base class that has `layers`.
 Backbone = Any
@@ -19,6 +22,12 @@ ATTENTION_CLASSES: dict[str, type[FlashAttention2]] = {
     "phi": PhiFlashAttention2,
 }
 
+
+def is_ours(config: PreTrainedConfig) -> bool:
+    """Whether it is of a supported architecture, and asks for flash attention."""
+    return config.model_type in ATTENTION_CLASSES and is_flash(config)
+
+
 __all__ = [
     "ATTENTION_CLASSES",
     "Backbone",
@@ -27,4 +36,5 @@ __all__ = [
     "MistralFlashAttention2",
     "PersimmonFlashAttention2",
     "PhiFlashAttention2",
+    "is_ours",
 ]

@@ -47,6 +47,7 @@ class FlashAttention2(nn.Module):
     input_projections: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj")
     output_projection: ClassVar[str] = "o_proj"
     layer_parts: ClassVar[LayerParts] = LayerParts()
+    fused_classes: ClassVar[tuple[Any, ...]] = ()  # of the norms and the MLP, which are swapped along with this one
     stock_class: ClassVar[type[nn.Module]]
 
     config: PreTrainedConfig
@@ -93,7 +94,7 @@ class FlashAttention2(nn.Module):
         **kwargs: Any,
     ) -> AttentionOutput:
         query, key, value = self.split_heads(*(getattr(self, name)(hidden_states) for name in self.input_projections))
-        query, key = apply_rotary(self.normalize_heads(query, key), *position_embeddings)
+        query, key = apply_rotary(self.normalize_heads(query, key), *position_embeddings, settings_of(self).backend)
         states = self._in_one_type(query, key, value)
         if scales := fp8_cache_scales(self):  # with any cache or none, so that no result depends on the chunks
             states = states[0], rounded(states[1], scales[0]), rounded(states[2], scales[1])

@@ -3,6 +3,11 @@
 from torch import nn
 
 
+def stock_class_of(module: object) -> type:
+    """The class that the module had before the package swapped it."""
+    return vars(type(module)).get("stock_class", type(module))
+
+
 def change_class(module: nn.Module, new: type[nn.Module]) -> None:
     old, module.__class__ = type(module), new
     # accelerate keeps the bound method in `_old_forward`, and puts it in `forward` when its hook is removed.

@@ -18,7 +18,6 @@ _PLAIN_CLASS_HOMES = frozenset(
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
         "torch.distributed.fsdp.fully_sharded_data_parallel",
         "transformers.activations",
-        "transformers_fa2.fp8.linear",
     }
 )
 _PLAIN_CLASSES = frozenset(
@@ -27,7 +26,8 @@ _PLAIN_CLASSES = frozenset(
         *(nn.ReLU, nn.GELU, nn.SiLU, nn.ModuleList, nn.ModuleDict, nn.ParameterDict),
     }
 )
-_PLAIN_CLASS_NAMES = frozenset({("peft.tuners.lora.layer", "Linear")})
+_COMPILED = "torch._dynamo.eval_frame", "OptimizedModule"
+_PLAIN_CLASS_NAMES = frozenset({("peft.tuners.lora.layer", "Linear"), _COMPILED})
 _LIBRARIES = frozenset({"bitsandbytes", "kernels", "peft", "torch", "transformers", "transformers_fa2"})
 # Hooks from these record tensors, and do nothing unless a call asks for that.
 _RECORDING_HOMES = ("transformers.utils.output_capturing",)
@@ -35,9 +35,7 @@ _RECORDING_HOMES = ("transformers.utils.output_capturing",)
 _LIBRARY_HOOK_HOMES = ("accelerate.", "torch.distributed.", "transformers.distributed.", *_RECORDING_HOMES)
 
 
-def why_not_plain(
-    modules: Iterable[tuple[str, nn.Module]], attention: type[FlashAttention2], called: bool = True
-) -> str | None:
+def why_not_plain(modules: Iterable[tuple[str, nn.Module]], called: bool = True) -> str | None:
     """The first thing among these named modules that may depend on the shape of the batch, or None.
 
     Unless each module is still `called` once a pass, offloading and sharding stand in the way too.
@@ -56,12 +54,13 @@ def why_not_plain(
         cls = type(module)
         if cls not in classes:
             classes.add(cls)
-            if not _is_plain_class(cls, attention):
+            if not _is_plain_class(cls):
                 return f"{name} is of the unknown class {cls.__name__}"
-            if not is_library_code(module.__class__.forward):
+            if not has_library_forward(cls):
                 return f"the forward of {cls.__name__} has been replaced"
-        is_wrapped = "forward" in module.__dict__ and not _has_class_forward(module, homes)
-        if is_wrapped and not _has_class_forward(module, _LIBRARY_HOOK_HOMES):
+        is_compiled = cls.__name__ == _COMPILED[1]  # its own forward calls the module inside, which is judged too
+        is_wrapped = "forward" in module.__dict__ and not is_compiled and not has_class_forward(module, homes)
+        if is_wrapped and not has_class_forward(module):
             return f"{name} has a forward of its own"
         if is_wrapped or (not called and cls.__module__.startswith("torch.distributed.")):
             return f"{name} is offloaded or sharded"
@@ -85,15 +84,20 @@ def is_library_code(function: Any) -> bool:
     return True
 
 
-def _is_plain_class(cls: type, attention: type[FlashAttention2]) -> bool:
+def has_library_forward(cls: type) -> bool:
+    """Of the class and of its bases, since the package's classes stand in for a stock `forward`."""
+    return all(is_library_code(vars(base).get("forward")) for base in cls.__mro__)
+
+
+def _is_plain_class(cls: type) -> bool:
     if cls.__bases__[0].__name__ == "FSDPModule":  # `fully_shard` derives a class from each one that it wraps
         cls = cls.__bases__[1]
     home = cls.__module__
     return (
         cls in _PLAIN_CLASSES
-        or cls is attention
-        or home == attention.stock_class.__module__
+        or home.startswith("transformers_fa2.")
         or home in _PLAIN_CLASS_HOMES
+        or any(home == attention.stock_class.__module__ for attention in FlashAttention2.__subclasses__())
         or (home, cls.__name__) in _PLAIN_CLASS_NAMES
     )
 
@@ -104,7 +108,7 @@ def _is_from(hook: Any, homes: tuple[str, ...]) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith(homes)
 
 
-def _has_class_forward(module: nn.Module, homes: tuple[str, ...]) -> bool:
+def has_class_forward(module: nn.Module, homes: tuple[str, ...] = _LIBRARY_HOOK_HOMES) -> bool:
     """Whether the instance's `forward` is the class's, at most inside accelerate's or tensor parallelism's wrapper."""
     forward: Callable[..., Any] = module.forward
     if hook := module.__dict__.get("_hf_hook"):

@@ -20,6 +20,7 @@ class Settings:
     backend: Backend = "auto"
     keep_padding: bool | None = None
     cuda_graphs: bool = True
+    fused_loss: bool = False
 
     def __post_init__(self) -> None:
         check_backend(self.backend)

@@ -111,9 +111,10 @@ def inference_obstacle(backend: str, device: torch.device, dtype: torch.dtype, h
 
 def _launch_obstacle(device: torch.device) -> str | None:
     """Triton needs a C compiler and Python's headers to start any kernel, so the smallest one will tell."""
-    from ..kernels.pointwise import activation
+    from ..kernels.activation import activation
 
-    failure = failure_of(lambda: activation("relu", torch.zeros(1, 16, dtype=torch.float16, device=device)))
+    x = torch.zeros(1, 16, dtype=torch.float16, device=device)
+    failure = failure_of(lambda: activation("relu", x, overwrite=True, chained=True))
     return failure and f"its kernel does not compile or start ({failure})"
 
 

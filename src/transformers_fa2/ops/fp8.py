@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.fp8 import FAST_SUM_INPUTS
-from .backends import HALF_TYPES, capability, inference_obstacle, without_autocast
+from .backends import HALF_TYPES, capability, without_autocast
+from .fusing import can_fuse
 
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
@@ -62,8 +63,7 @@ def multiply(
 
 def _input_codes(x: Tensor, static: Tensor | None) -> tuple[Tensor, Tensor]:
     """`to_fp8` for `(tokens, inputs)`, contiguous, and in one pass where the kernel can run."""
-    is_eager = not torch.compiler.is_compiling()
-    if is_eager and has_fp8_units(x.device) and len(x) and not inference_obstacle("auto", x.device, x.dtype, 0):
+    if has_fp8_units(x.device) and can_fuse("auto", x, static):
         from ..kernels.fp8.pointwise import quantize
 
         return quantize(x, static)
@@ -71,22 +71,31 @@ def _input_codes(x: Tensor, static: Tensor | None) -> tuple[Tensor, Tensor]:
     return codes.contiguous(), scales.contiguous()
 
 
+def _expanded(weight: Tensor, weight_scale: Tensor, like: Tensor) -> Tensor:
+    """`from_fp8` in the type of `like`, and in one pass where the kernel can run."""
+    if has_fp8_units(like.device) and can_fuse("auto", like, weight, weight_scale):
+        from ..kernels.fp8.pointwise import expand
+
+        return expand(weight, weight_scale, like.dtype)
+    return from_fp8(weight, weight_scale, like.dtype)
+
+
 class _Linear(torch.autograd.Function):
-    """It keeps nothing for the backward pass but the 8-bit weight."""
+    """The backward pass expands the weight for a moment, and multiplies in the gradient's own type."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, static: Tensor | None
     ) -> Tensor:
-        ctx.save_for_backward(weight, weight_scale)
+        ctx.frozen = weight, weight_scale  # to save them would make gradient checkpointing repeat a last product
         with without_autocast(x.device):
             out = multiply(_input_codes(x.reshape(-1, x.shape[-1]), static), weight, weight_scale, bias, x.dtype)
         return out.view(*x.shape[:-1], len(weight)).detach()  # autograd forbids writing to a function's view
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        weight, weight_scale = ctx.saved_tensors
-        grad_x = grad_out @ from_fp8(weight, weight_scale, grad_out.dtype) if ctx.needs_input_grad[0] else None
+        weight, weight_scale = ctx.frozen
+        grad_x = grad_out @ _expanded(weight, weight_scale, grad_out) if ctx.needs_input_grad[0] else None
         grad_bias = grad_out.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[3] else None
         return grad_x, None, None, grad_bias, None
 

@@ -8,24 +8,17 @@ import typer
 
 from ..common import DataType, find_device, reported
 from ..report import JsonOption, Row, report
-from .geometries import MODEL_HELP, SMOLLM2, build_model, use_flash
+from .geometries import FINETUNING_BATCHES, LengthsOption, ModelOption, build_model, padded_batch, use_flash
 from .measuring import extra_bytes, median_seconds
-
-# A fine-tuning batch with log-normal lengths for a GPU, and a smaller one, half padding, for a CPU.
-DEFAULTS = {
-    "cuda": ("mistral-7b", (1972, 378, 69, 821, 185, 139, 708, 1047)),
-    "cpu": (SMOLLM2, (256, 192, 160, 128, 112, 80, 64, 32)),
-}
 
 
 def _forward(model: Any, lengths: list[int]) -> dict[str, Any]:
     """Ours and stock's forward pass over the same right-padded batch, on the same weights."""
-    input_ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)), device=model.device)
-    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long().to(model.device)
+    batch = padded_batch(model, lengths)
 
     def run(flash: bool) -> None:
         use_flash(model, flash)
-        model(input_ids=input_ids, attention_mask=mask, use_cache=False)
+        model(**batch, use_cache=False)
 
     return {"ours": functools.partial(run, True), "sdpa": functools.partial(run, False)}
 
@@ -47,17 +40,15 @@ def _memory(model: Any, lengths: list[int]) -> Row:
 
 
 def forward(
-    model_name: Annotated[str | None, typer.Option("--model", help=MODEL_HELP)] = None,
-    length: Annotated[
-        list[int] | None, typer.Option(min=1, help="A row's real tokens. Give it once for each row.")
-    ] = None,
+    model_name: ModelOption = None,
+    length: LengthsOption = None,
     repeats: Annotated[int, typer.Option(min=1)] = 7,
     dtype: DataType = DataType.auto,
     json_path: JsonOption = None,
 ) -> None:
     """Time the forward pass on a padded and an unpadded batch, and on a GPU measure how its memory grows."""
     device = find_device()
-    default_model, default_lengths = DEFAULTS[device.type]
+    default_model, default_lengths = FINETUNING_BATCHES[device.type]
     name, lengths = model_name or default_model, length or list(default_lengths)
     model = build_model(name, device, dtype.on(device))
     with torch.no_grad(), reported("the benchmark failed"):

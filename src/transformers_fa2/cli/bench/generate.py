@@ -12,8 +12,8 @@ from .decode_kernel import decode_kernel, fp8_decode_kernel
 from .first_call import first_call
 from .generate_fp8 import FP8_CASES, fp8_rows
 from .geometries import MODEL_HELP, SMOLLM2, build_model
-from .measuring import read_bandwidth
-from .timed_generation import Case, Contender, measure, release
+from .measuring import read_bandwidth, release
+from .timed_generation import Case, Contender, measure
 
 CASES = {
     "cuda": {

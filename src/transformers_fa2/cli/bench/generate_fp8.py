@@ -13,7 +13,8 @@ from ...models.attention import FP8_CACHE_ATTRIBUTE
 from ...ops.fp8 import has_fp8_units
 from ..report import Row
 from .geometries import SMOLLM2, build_model
-from .timed_generation import Case, Contender, measure, release
+from .measuring import release
+from .timed_generation import Case, Contender, measure
 
 FP8_CASES = {
     "cuda": {

@@ -1,8 +1,10 @@
 """Published models' dimensions, for timing with random weights."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+import typer
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ...models.settings import FLASH_ATTENTION_2, is_flash
@@ -12,6 +14,14 @@ from ..common import load_model
 GEOMETRIES: dict[str, dict[str, Any]] = {
     "mistral-7b": {"model_type": "mistral", "sliding_window": None, "max_position_embeddings": 32768},
     "llama-2-7b": {"model_type": "llama", "max_position_embeddings": 4096},
+    "llama-13b": {
+        "model_type": "llama",
+        "hidden_size": 5120,
+        "intermediate_size": 13824,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 40,
+        "max_position_embeddings": 4096,
+    },
     "persimmon-8b": {"model_type": "persimmon"},
     "phi-2": {
         "model_type": "phi",
@@ -22,7 +32,24 @@ GEOMETRIES: dict[str, dict[str, Any]] = {
     },
 }
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A model and its rows' real tokens: log-normal lengths for a GPU, and a smaller batch, half padding, for a CPU.
+FINETUNING_BATCHES = {
+    "cuda": ("mistral-7b", (1972, 378, 69, 821, 185, 139, 708, 1047)),
+    "cpu": (SMOLLM2, (256, 192, 160, 128, 112, 80, 64, 32)),
+}
 MODEL_HELP = f"A name on the Hub, a folder, or a geometry to fill with random weights: {', '.join(GEOMETRIES)}."
+ModelOption = Annotated[str | None, typer.Option("--model", help=MODEL_HELP)]
+LengthsOption = Annotated[
+    list[int] | None, typer.Option("--length", min=1, help="A row's real tokens. Give it once for each row.")
+]
+
+
+def padded_batch(model: Any, lengths: list[int]) -> dict[str, Tensor]:
+    """Random tokens, the same for every model of one vocabulary, padded on the right."""
+    seeded = torch.Generator().manual_seed(0)
+    input_ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)), generator=seeded)
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": input_ids.to(model.device), "attention_mask": mask.to(model.device)}
 
 
 def use_flash(model: Any, flash: bool) -> None:

@@ -1,5 +1,6 @@
 """Clocks and memory gauges."""
 
+import gc
 import itertools
 import statistics
 import time
@@ -58,6 +59,11 @@ def read_bandwidth(device: torch.device) -> float:
     """Bytes a second, over 2 GiB."""
     data = torch.randn(2**29, device=device)
     return data.nbytes / kernel_seconds(data.amax)
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def extra_bytes(work: Work) -> int:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import statistics
 import time
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import torch
 from ...models.attention import fp8_cache_scales
 from ..report import Row
 from .geometries import use_flash
-from .measuring import wall_seconds
+from .measuring import release, wall_seconds
 
 # Enough to compile and to capture a step whose shapes do not depend on the length.
 WARM_UP_TOKENS = 8
@@ -133,8 +132,3 @@ def _figures(
         floor = _step_bytes(model, timed, contender.flash) / bandwidth
         row |= {"floor, ms": floor * 1e3, "step / floor": step / floor, "peak, GB": peak / 1e9}
     return row
-
-
-def release() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()

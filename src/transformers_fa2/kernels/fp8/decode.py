@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..attention_forward import LOWEST_SCORE
-from ..chaining import join_chain, launch, multiprocessors, power_of_two, resolve
+from ..chaining import chain, join_chain, multiprocessors, power_of_two, resolve
 from ..decode import MAX_SPLITS, bounded, merged, own_keys, own_pairs, split_outputs, store_split
 from ..tiles import fp8_decode_tile
 from ..tiling import LOG2_E
@@ -118,7 +118,7 @@ def fp8_decode(
     group, width, splits = heads // kv_heads, max(power_of_two(head_dim), 32), min(splits, MAX_SPLITS)
     tile = fp8_decode_tile(q.device, width, queries * group)
     parts, lse = split_outputs(q, splits)
-    launch(
+    chain(
         fp8_decode_kernel,
         (rows * splits * kv_heads, -(-queries * group // tile.rows)),
         *(q, *pools, table, lengths, parts, lse, queries, splits, bounded(left), softmax_scale),

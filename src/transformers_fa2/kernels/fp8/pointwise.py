@@ -5,9 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..chaining import join_chain, launch, power_of_two
-from ..pointwise import BLOCK_CHANNELS, Norm, activate, normalized
+from ..activation import activate
+from ..chaining import chain, join_chain, launch, power_of_two
+from ..norm import Norm, standardized, warps_for
 from .rounding import scale_for, to_codes
+
+BLOCK_CHANNELS = 1024
 
 
 @triton.jit
@@ -38,7 +41,7 @@ def quantize_kernel(
     if Up is not None:
         x *= tl.load(Up + offsets, mask=mask, other=0.0).to(tl.float32)
     if Weight is not None:
-        x = normalized(x, mask, weight, bias, eps, SIZE, CENTERED)
+        x = standardized(x, mask, eps, SIZE, CENTERED)[0] * weight.to(tl.float32) + bias
     scale = scale_for(tl.max(tl.abs(x)), Static)
     tl.store(Codes + offsets, to_codes(x * (1.0 / scale)), mask=mask)
     tl.store(Scales + tl.program_id(0), scale)
@@ -61,6 +64,16 @@ def add_scaled_kernel(
     tl.store(out, (y + tl.load(out, mask=mask).to(tl.float32)).to(Out.dtype.element_ty), mask=mask)
 
 
+@triton.jit
+def expand_kernel(Codes, Scales, Out, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """A program owns `BLOCK` channels of one row."""
+    blocks: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    channels = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(Codes + row * SIZE + channels, mask=channels < SIZE).to(tl.float32) * tl.load(Scales + row)
+    tl.store(Out + row * SIZE + channels, values.to(Out.dtype.element_ty), mask=channels < SIZE)
+
+
 def quantize(
     x: Tensor,
     static: Tensor | None,
@@ -74,16 +87,24 @@ def quantize(
     codes, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty((len(x), 1), dtype=torch.float32)
     weight, bias, eps, centered = norm or (None, None, 0.0, False)
     width = power_of_two(x.shape[1])
-    launch(
+    chain(
         *(quantize_kernel, (len(x),), x, up, weight, bias, static, codes, scales, eps),
         *(x.shape[1], width, centered, activation),
-        num_warps=min(max(width // 512, 1), 16),
+        num_warps=warps_for(width),
     )
     return codes, scales
+
+
+def expand(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of `(rows, size)` codes with `(rows, 1)` scales."""
+    out = codes.new_empty(codes.shape, dtype=dtype)
+    grid = (len(out) * -(-out.shape[1] // BLOCK_CHANNELS),)
+    launch(expand_kernel, grid, codes.contiguous(), scales.contiguous(), out, out.shape[1], BLOCK_CHANNELS)
+    return out
 
 
 def add_scaled(out: Tensor, sums: Tensor, x_scales: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
     """Scale a product of codes, and add it to `out` in place. Both are contiguous `(tokens, size)`."""
     grid = (len(out) * -(-out.shape[1] // BLOCK_CHANNELS),)
-    launch(add_scaled_kernel, grid, sums, x_scales, weight_scales, bias, out, out.shape[1], BLOCK_CHANNELS)
+    chain(add_scaled_kernel, grid, sums, x_scales, weight_scales, bias, out, out.shape[1], BLOCK_CHANNELS)
     return out

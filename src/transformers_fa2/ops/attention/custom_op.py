@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from ..fusing import is_watched
 from . import per_document
 from .engines import HEAD_DIM_MULTIPLE, Traits, choose_engine
 from .problem import Engine, Offsets, Options, Problem
@@ -26,20 +26,14 @@ def run(problem: Problem, backend: str) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, with autograd."""
     q, k, v, queries, keys, options = problem
     training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    is_watched = _is_watched(q)
-    if not is_watched and not training:
+    watched = is_watched(q)
+    if not watched and not training:
         return _forward(problem, False, backend)[:2]
     offsets: tuple[Tensor | None, ...] = (None,) * 4
     if queries is not None and keys is not None:
         offsets = queries.cu_seqlens, queries.host, keys.cu_seqlens, keys.host
-    function = flash_attn_forward if is_watched else _Unwatched.apply
+    function = flash_attn_forward if watched else _Unwatched.apply
     return function(q, k, v, *offsets, *problem.longest, *options, training, backend)[:2]
-
-
-def _is_watched(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
-        return True
-    return is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
 def _unflatten(*arguments: Any) -> tuple[Problem, bool, str]:
@@ -124,7 +118,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, *_: Tensor | None) -> tupl
     grads: tuple[Tensor | None, ...] = (None,) * 3
     if grad_out is not None:
         # With gradients on, the op makes a second derivative an error and not a silent zero.
-        function = flash_attn_backward if _is_watched(grad_out) or torch.is_grad_enabled() else _backward
+        function = flash_attn_backward if is_watched(grad_out) or torch.is_grad_enabled() else _backward
         grads = function(grad_out, *ctx.saved_tensors, *ctx.settings)
     return *grads, *[None] * (_PROBLEM_TENSORS - 3 + len(ctx.settings))
 

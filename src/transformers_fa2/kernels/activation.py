@@ -1,0 +1,112 @@
+"""The MLP's activation, times its second input if it has one. Each kernel reads its inputs once, and works in fp32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .chaining import chain, join_chain, launch
+
+BLOCK = 1024
+_ROOT_OF_HALF = tl.constexpr(0.7071067811865476)
+_NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
+_CUBIC = tl.constexpr(0.044715)
+
+
+@triton.jit
+def _weight(x, ACTIVATION: tl.constexpr):
+    """The smooth activations are x times this."""
+    if ACTIVATION == "silu":
+        weight = tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        weight = 0.5 * (1.0 + tl.erf(x * _ROOT_OF_HALF))
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        weight = tl.sigmoid((x + x * x * x * _CUBIC) * _NORMAL_PEAK * 4)  # (1 + tanh(y)) / 2 is sigmoid(2 y)
+    return weight
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif ACTIVATION is not None:
+        x = x * _weight(x, ACTIVATION)
+    return x
+
+
+@triton.jit
+def _slope(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "relu":
+        slope = tl.where(x <= 0, 0.0, 1.0)
+    elif ACTIVATION == "relu2":
+        slope = tl.where(x <= 0, 0.0, 2 * x)
+    else:
+        weight = _weight(x, ACTIVATION)
+        if ACTIVATION == "silu":
+            rise = weight * (1 - weight)
+        elif ACTIVATION == "gelu":
+            rise = tl.exp(-0.5 * x * x) * _NORMAL_PEAK
+        else:
+            rise = weight * (1 - weight) * 4 * _NORMAL_PEAK * (1 + 3 * x * x * _CUBIC)
+        slope = weight + x * rise
+    return slope
+
+
+@triton.jit
+def _elements(tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """A program owns `BLOCK` consecutive elements. Their count is worked out here, so that its alignment is known."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return offsets, offsets < tokens.to(tl.int64) * SIZE
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def activation_kernel(
+    X, Up, Out, tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, CHAINED: tl.constexpr
+):
+    offsets, mask = _elements(tokens, SIZE, BLOCK)
+    join_chain(CHAINED)
+    x = activate(tl.load(X + offsets, mask=mask).to(tl.float32), ACTIVATION)
+    if Up is not None:
+        x *= tl.load(Up + offsets, mask=mask).to(tl.float32)
+    tl.store(Out + offsets, x.to(Out.dtype.element_ty), mask=mask)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def activation_gradient_kernel(
+    X, Up, GradOut, GradX, GradUp, tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr
+):
+    offsets, mask = _elements(tokens, SIZE, BLOCK)
+    x = tl.load(X + offsets, mask=mask).to(tl.float32)
+    grad = tl.load(GradOut + offsets, mask=mask).to(tl.float32)
+    if Up is not None:
+        up = tl.load(Up + offsets, mask=mask).to(tl.float32)
+        tl.store(GradUp + offsets, (grad * activate(x, ACTIVATION)).to(GradUp.dtype.element_ty), mask=mask)
+        grad *= up
+    tl.store(GradX + offsets, (grad * _slope(x, ACTIVATION)).to(GradX.dtype.element_ty), mask=mask)
+
+
+def _grid(x: Tensor) -> tuple[int]:
+    return (-(-x.numel() // BLOCK),)
+
+
+def activation(name: str, x: Tensor, up: Tensor | None = None, *, overwrite: bool, chained: bool = False) -> Tensor:
+    """`name(x) * up`, for two tensors of one shape. With `overwrite` it takes the place of a contiguous `x`."""
+    x, up = x.contiguous(), None if up is None else up.contiguous()
+    out, size = x if overwrite else torch.empty_like(x), x.shape[-1]
+    chain(activation_kernel, _grid(x), x, up, out, x.numel() // size, size, BLOCK, name, on=chained)
+    return out
+
+
+def activation_gradients(
+    name: str, x: Tensor, up: Tensor | None, grad_out: Tensor, *, overwrite: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Of `x` and of `up`. With `overwrite` they take the places of those two."""
+    x, up, size = x.contiguous(), None if up is None else up.contiguous(), x.shape[-1]
+    grads = (x, up) if overwrite else (torch.empty_like(x), None if up is None else torch.empty_like(up))
+    launch(
+        activation_gradient_kernel, _grid(x), x, up, grad_out.contiguous(), *grads, x.numel() // size, size, BLOCK, name
+    )
+    return grads

@@ -1,0 +1,108 @@
+"""The norms and MLPs on the package's kernels. Like attention, a module changes over by its `__class__` alone.
+
+The classes keep the stock names, and run the stock `forward` wherever a kernel cannot stand in for it.
+"""
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.activation import fused_activation
+from ..ops.fusing import can_fuse
+from ..ops.norm import fused_norm
+from .attention import LayerParts
+from .plain import has_library_forward, why_not_plain
+from .settings import is_flash, settings_of
+
+# The decoder's config, which may be shared, and switched through another model.
+CONFIG_ATTRIBUTE = "_fa2_config"
+# The kernels' name for each stock class.
+ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "NewGELUActivation": "gelu_tanh",
+    "GELUTanh": "gelu_tanh",
+    "ReLU": "relu",
+    "ReLUSquaredActivation": "relu2",
+}
+
+
+class Fused(nn.Module):
+    """Mixed in before a stock class whose `forward` takes one tensor."""
+
+    stock_class: ClassVar[type[nn.Module]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if len(cls.__bases__) == 2 and issubclass(cls.__bases__[0], Fused):
+            stock: Any = cls.__bases__[1]
+            cls.stock_class = stock
+
+            @functools.wraps(stock.forward)
+            def forward(self: Fused, *args: Any, **kwargs: Any) -> Tensor:
+                output = self.fused_forward(*args) if len(args) == 1 and not kwargs and self._is_on(*args) else None
+                return stock.forward(self, *args, **kwargs) if output is None else output
+
+            cls.forward = forward
+
+    def _is_on(self, x: Tensor) -> bool:
+        if not can_fuse(settings_of(self).backend, x, *self._parameters.values()):
+            return False
+        config = self.__dict__.get(CONFIG_ATTRIBUTE)
+        return config is not None and is_flash(config) and has_library_forward(self.stock_class)
+
+    def fused_forward(self, x: Tensor) -> Tensor | None:
+        """None where the module is not what the kernel computes."""
+        raise NotImplementedError
+
+
+class FusedRMSNorm(Fused):
+    """For a norm of Llama's form."""
+
+    weight: Tensor
+    variance_epsilon: float
+
+    def fused_forward(self, x: Tensor) -> Tensor | None:
+        if self.weight.shape != x.shape[-1:] or self.weight.dtype == torch.float64:
+            return None
+        dtype = torch.promote_types(x.dtype, self.weight.dtype)
+        return fused_norm(x, self.weight, None, self.variance_epsilon, False, dtype)
+
+
+class FusedLayerNorm(Fused):
+    weight: nn.Parameter
+    bias: nn.Parameter
+    eps: float
+
+    def fused_forward(self, x: Tensor) -> Tensor | None:
+        if self.weight is None or self.weight.shape != x.shape[-1:]:
+            return None
+        dtype = torch.float32 if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype  # as torch's own
+        return fused_norm(x, self.weight, self.bias, self.eps, True, dtype)
+
+
+class LayerNorm(FusedLayerNorm, nn.LayerNorm):
+    """`nn.LayerNorm` on the package's kernels."""
+
+
+class FusedMLP(Fused):
+    """Where all its modules are plain, nothing else sees the activation's inputs, so the kernel may consume them."""
+
+    parts: ClassVar[LayerParts] = LayerParts()
+
+    def fused_forward(self, x: Tensor) -> Tensor | None:
+        activation = getattr(self, self.parts.activation)
+        name = ACTIVATIONS.get(type(activation).__name__)
+        if name is None or why_not_plain(entry for entry in self.named_modules() if entry[0]):
+            return None
+        first, *up = (getattr(self, projection)(x) for projection in self.parts.mlp_inputs)
+        are_own = all(it is not x and (it.shape, it.dtype) == (first.shape, first.dtype) for it in (first, *up))
+        if are_own and can_fuse(settings_of(self).backend, first, *up):
+            output = fused_activation(name, first, *up)
+        else:
+            output = activation(first) * up[0] if up else activation(first)
+        del first, up
+        return getattr(self, self.parts.mlp_output)(output)

@@ -1,0 +1,37 @@
+"""The MLP's activation on the kernels, with autograd. The stock modules are the reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .fusing import check_first_order
+
+
+def fused_activation(name: str, x: Tensor, up: Tensor | None = None) -> Tensor:
+    """`name(x) * up`. It consumes its inputs, which nothing else may hold: the result or the gradients go there."""
+    from ..kernels.activation import activation
+
+    if x.requires_grad or (up is not None and up.requires_grad):
+        return _Activation.apply(name, x, up)
+    return activation(name, x, up, overwrite=True)
+
+
+class _Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, x: Tensor, up: Tensor | None) -> Tensor:
+        from ..kernels.activation import activation
+
+        ctx.save_for_backward(x, up)
+        ctx.activation = name
+        return activation(name, x, up, overwrite=False)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        from ..kernels.activation import activation_gradients
+
+        check_first_order()
+        x, up = (None if saved is None else saved.detach() for saved in ctx.saved_tensors)
+        assert x is not None
+        is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()  # no retain_graph=True
+        return None, *activation_gradients(ctx.activation, x, up, grad_out, overwrite=is_last_use)

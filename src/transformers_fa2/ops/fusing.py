@@ -1,0 +1,35 @@
+"""When a kernel may be launched straight from Python, in place of torch's own operations."""
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from .backends import HALF_TYPES, inference_obstacle
+
+_KERNEL_TYPES = (*HALF_TYPES, torch.float32)
+
+
+def is_watched(tensor: Tensor) -> bool:
+    """Whether a compiler, a tracer, a dispatch mode or a tensor subclass needs to see each operation on it."""
+    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
+        return True
+    return is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
+def can_fuse(backend: str, x: Tensor, *others: Tensor | None) -> bool:
+    """Whether the kernels around attention take `x`, and these with it. What is fp32 throughout stays on torch."""
+    if (x.is_cpu and backend != "triton") or is_watched(x) or x.dtype not in _KERNEL_TYPES or not x.numel():
+        return False
+    if x.dtype == torch.float32 and backend != "triton" and not torch.is_autocast_enabled(x.device.type):
+        return False
+    if any(it is not None and (type(it) not in (Tensor, nn.Parameter) or it.device != x.device) for it in others):
+        return False
+    return inference_obstacle(backend, x.device, torch.float16, 0) is None  # these kernels take all three types alike
+
+
+def check_first_order() -> None:
+    """For a kernel's backward pass, which autograd would take for a constant."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            'The fused kernels have no second derivative. For create_graph=True, use patch(model, backend="torch").'
+        )

@@ -1,0 +1,36 @@
+"""RMSNorm and LayerNorm on the kernels, with autograd. The stock modules are the reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .fusing import check_first_order
+
+
+def fused_norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool, dtype: torch.dtype
+) -> Tensor:
+    """Over the last dimension, with a result in `dtype`. Only the input is kept for the backward pass."""
+    return _Norm.apply(x, weight.contiguous(), None if bias is None else bias.contiguous(), eps, centered, dtype)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool, dtype: torch.dtype
+    ) -> Tensor:
+        from ..kernels.norm import Norm, normalize
+
+        ctx.save_for_backward(x, weight)
+        ctx.settings = eps, centered
+        return normalize(x, Norm(weight, bias, eps, centered), dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        from ..kernels.norm import Norm, norm_gradients
+
+        check_first_order()
+        x, weight = ctx.saved_tensors
+        grads = norm_gradients(x, Norm(weight, None, *ctx.settings), grad_out, ctx.needs_input_grad[1:3])
+        return *grads, None, None, None
