@@ -1,4 +1,4 @@
-.PHONY: demo test test-slow test-oldest test-flash-attn kernels quality docs style fixup
+.PHONY: demo test test-slow test-oldest test-flash-attn test-install test-upstream kernels quality docs style fixup
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -16,8 +16,9 @@ $(VENV)/installed: setup.py
 	touch $@
 
 # Other releases of a dependency, each in a folder that goes first on PYTHONPATH.
-$(VENV)/transformers-5.17: | $(VENV)/installed
-	$(PIP) --target $@ --no-deps transformers==5.17.0 huggingface_hub==1.33.0 httpx httpcore certifi
+$(VENV)/oldest: | $(VENV)/installed
+	$(PIP) --target $@ --no-deps transformers==5.17.0 huggingface_hub==1.33.0 httpx httpcore certifi \
+		jinja2==3.1.0 numpy==2.0.0 psutil==6.0.0 rich==14.0.0 safetensors==0.8.0 typer==0.20.0 click==8.3.0
 
 $(VENV)/triton-%: | $(VENV)/installed
 	$(PIP) --target $@ --no-deps 'triton==$*.*'
@@ -38,13 +39,19 @@ test-slow: $(VENV)/installed
 	RUN_SLOW=1 $(BIN)/python -m pytest -q tests/test_real_checkpoints.py tests/training/test_convergence.py
 
 # The kernels do not depend on transformers, so only one test of each model goes through the interpreter again.
-test-oldest: $(VENV)/transformers-5.17
-	PYTHONPATH=$< $(PYTEST) tests/models tests/integration tests/fp8 -k 'not on_triton or test_generate_00'
+test-oldest: $(VENV)/oldest
+	PYTHONPATH=$< $(PYTEST) tests/models tests/integration tests/fp8 tests/cli -k 'not on_triton or test_generate_00'
 
 # flash-attn's reference mode, which runs on a CPU, imports only under the older Triton.
 test-flash-attn: $(VENV)/flash-attn $(VENV)/triton-3.6
 	FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE FLASH_ATTENTION_TRITON_AMD_REF=1 PYTHONPATH=$<:$(word 2,$^) \
 		$(PYTEST) -k _on_flash_attn
+
+test-install: $(VENV)/installed
+	$(BIN)/python utils/check_install.py '$(TORCH)'
+
+test-upstream: $(VENV)/installed
+	$(BIN)/python utils/upstream_tests.py -q $(ARGS)
 
 kernels: $(VENV)/triton-3.6 $(VENV)/triton-3.9
 	for triton in $^; do PYTHONPATH=$$triton $(BIN)/python utils/compile_kernels.py || exit; done
@@ -58,7 +65,7 @@ quality: $(VENV)/installed
 	$(BIN)/python utils/check_docs.py
 
 docs: $(VENV)/installed
-	$(BIN)/python utils/plot_attention.py
+	$(BIN)/python utils/draw_plots.py
 	$(BIN)/python utils/check_docs.py --fix
 
 style: $(VENV)/installed

@@ -8,21 +8,20 @@ VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "src/transformers_fa2/__ini
 
 extras = {
     "flash-attn": ["flash-attn>=2.8.3,<3"],
+    "finetune": ["accelerate", "matplotlib", "peft"],
     "testing": [
-        "accelerate",
         "bitsandbytes",
+        "build",
         "compressed-tensors",
         "lm-eval",
         "parameterized",
-        "peft",
         "pytest",
         "pytest-xdist",
         "trl",
     ],
     "quality": ["mypy==2.5.0", "ruff==0.17.8"],
-    "docs": ["matplotlib"],
 }
-extras["dev"] = extras["testing"] + extras["quality"] + extras["docs"]
+extras["dev"] = extras["finetune"] + extras["testing"] + extras["quality"]
 
 setup(
     name="transformers-fa2",
@@ -35,15 +34,17 @@ setup(
     packages=find_packages("src"),
     package_data={"transformers_fa2": ["py.typed"]},
     python_requires=">=3.11",
+    # The Makefile tests the lower bounds, but for those of torch and Triton, which are what the GPU tests ran on.
     install_requires=[
-        "numpy",
-        "psutil",
-        "rich",
-        "safetensors",
-        "torch>=2.11",
+        "jinja2>=3.1",
+        "numpy>=2.0",
+        "psutil>=6.0",
+        "rich>=14.0",
+        "safetensors>=0.8",
+        "torch>=2.11,<2.15",
         "transformers>=5.17,<5.28",
         "triton>=3.6,<3.10; platform_system == 'Linux'",
-        "typer",
+        "typer>=0.20",
     ],
     extras_require=extras,
     entry_points={"console_scripts": ["transformers-fa2=transformers_fa2.cli:main"]},

@@ -175,6 +175,10 @@ class BatchTesterMixin:
         with self.assertRaisesRegex(ValueError, f"{name}.*{shapes}"):
             self.models().ours(random_ids(2, 4), **{name: tensor(value)})
 
+    def test_too_many_tokens_are_refused_before_any_work(self):
+        with self.assertRaisesRegex(ValueError, r"input_ids has shape \(32768, 16385\).*536,870,912 tokens"):
+            self.models().ours(random_ids(1, 1).expand(2**15, 2**14 + 1))
+
     def test_every_head(self):
         input_ids, mask = random_ids(3, 6), tensor(RIGHT)
         for name in self.tester.heads:

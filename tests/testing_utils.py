@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from parameterized import parameterized_class
 
-from transformers_fa2.ops.backends import capability, flash_attn_obstacle, triton_obstacle
+from transformers_fa2.kernels.devices import is_hopper
+from transformers_fa2.ops.backends import flash_attn_obstacle, triton_obstacle
 from transformers_fa2.ops.fp8 import has_fp8_units
 
 DEVICE = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
@@ -17,7 +18,7 @@ HAS_TRITON = triton_obstacle(DEVICE, torch.float16, 64) is None
 HAS_FLASH_ATTN = flash_attn_obstacle(DEVICE, torch.float16, 64) is None
 
 require_gpu = unittest.skipUnless(ON_GPU, "needs a GPU")
-require_hopper = unittest.skipUnless(capability(DEVICE)[0] == 9, "needs a Hopper GPU")
+require_hopper = unittest.skipUnless(is_hopper(DEVICE), "needs a Hopper GPU")
 require_two_gpus = unittest.skipUnless(torch.cuda.device_count() > 1, "needs two GPUs")
 require_triton = unittest.skipUnless(HAS_TRITON, "needs Triton")
 require_bitsandbytes = unittest.skipUnless(importlib.util.find_spec("bitsandbytes"), "needs bitsandbytes")

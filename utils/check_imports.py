@@ -17,6 +17,7 @@ LAYERS = [
     "models",
     "cache",
     "compat",
+    "releases",
     "padding",
     "ops",
     "kernels",

@@ -30,8 +30,7 @@ def compiling_for(capability):
     )
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch("transformers_fa2.kernels.chaining.can_chain", return_value=capability >= 90),
-        mock.patch("transformers_fa2.kernels.tiles.is_hopper", return_value=capability == 90),
+        mock.patch("transformers_fa2.kernels.devices.capability", return_value=divmod(capability, 10)),
     ):
         yield compiled
 

@@ -30,7 +30,5 @@
   sections:
   - local: kernels
     title: How the kernels work
-  - local: adding_a_model
-    title: Adding a model
   - local: testing
     title: Testing

@@ -1,4 +1,4 @@
-"""Every difference between the supported releases of transformers."""
+"""Where the supported releases of transformers need different code."""
 
 import inspect
 from collections.abc import Callable

@@ -30,6 +30,15 @@ def append(cache, values, reach=-1, chunks=1):
 
 
 class FlashCacheTest(unittest.TestCase):
+    def test_a_layer_cannot_be_reset_or_cropped_alone(self):
+        cache = FlashCache(CONFIG)
+        self.assertFalse(cache.is_initialized)
+        append(cache, np.array([[1, 2, 3]]))
+        self.assertTrue(cache.is_initialized)
+        for edit in (cache.layers[0].reset, lambda: cache.layers[0].crop(-1)):
+            self.assertRaisesRegex(NotImplementedError, "whole cache", edit)
+        self.assertEqual(cache.lengths, [3])
+
     @parameterized.expand([(seed, reach, fixed) for seed in range(3) for reach in (-1, 70) for fixed in (False, True)])
     def test_random_use(self, seed, reach, fixed):
         draw, numbers = random.Random(seed), np.random.default_rng(seed)

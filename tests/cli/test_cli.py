@@ -93,6 +93,7 @@ class CommandTest(TinyModelFolder, unittest.TestCase):
             self.generate("--input-format", "jsonl", stdin='[{"role": "x", "content": ""}]'), "no such role"
         )
         self.assert_one_line(self.generate("w5 " * 300), "limit is 256")
+        self.assert_one_line(self.generate("w5 " * 10**6), "has over 2731 tokens")
         self.assert_one_line(self.generate("w5", "--device", "nowhere"), "cannot use the device")
         self.assert_one_line(run("bench", "generate", "--case", "nothing"), "unknown case nothing")
 

@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 from tests.mixins.fp8 import FP8, SCHEMES, calibration, distance, fake_round
 from tests.mixins.generation import DETAILS
-from tests.model_tester import random_ids, tensor
+from tests.model_tester import LEFT, random_ids, tensor
 from tests.testing_utils import DEVICE, ON_GPU, require_compressed_tensors
 from transformers_fa2 import describe, fp8, patch, unpatch
 from transformers_fa2.compat import CACHE
@@ -128,6 +128,16 @@ class Fp8CheckpointTesterMixin:
         self.assert_same_fp8_logits(ours, stock.to(DEVICE))
         ours.save_pretrained(again := Path(folder, "again"))
         self.assert_same_fp8_logits(ours, AutoModelForCausalLM.from_pretrained(again).to(DEVICE))
+
+    @require_compressed_tensors
+    def test_padding_on_the_stock_route_whose_wrappers_rebuild_the_keywords(self):
+        folder, input_ids, mask = self.fp8_folder(True)[1], random_ids(3, 6), tensor(LEFT)
+        ours, stock = (
+            AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).to(DEVICE)
+            for _ in range(2)
+        )
+        ours, stock = (model(input_ids, mask).logits[mask > 0] for model in (patch(ours), stock))
+        self.assertLess((ours - stock).abs().median(), 1e-4)  # a value near a tie may round either way
 
     @require_compressed_tensors
     def test_other_compressed_checkpoints_keep_their_cache_scales_on_the_stock_route(self):
@@ -243,3 +253,10 @@ class Fp8CheckpointTesterMixin:
         (folder / "config.json").write_text(json.dumps(settings))
         with self.assertRaisesRegex(ValueError, "q_scale"):
             self.load_fp8(folder)
+
+    def test_fp8_checkpoint_with_a_group_size_of_minus_one(self):
+        model, folder = self.fp8_folder(False)
+        settings = json.loads((folder / "config.json").read_text())
+        settings["quantization_config"]["config_groups"]["group_0"]["weights"] |= {"strategy": None, "group_size": -1}
+        (folder / "config.json").write_text(json.dumps(settings))
+        self.assertTrue(torch.equal(self.load_fp8(folder)(random_ids(1, 4)).logits, model(random_ids(1, 4)).logits))

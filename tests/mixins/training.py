@@ -196,6 +196,16 @@ class TrainingTesterMixin:
         models.assert_gradients_match()
         self.assertIn("head: sees the padding, because", describe(models.ours))
 
+    def test_a_hook_on_a_projection_may_go_before_the_checkpointed_backward_pass(self):
+        models, input_ids = self.models(), random_ids(1, 4)
+        for model in models:
+            model.train().gradient_checkpointing_enable({"use_reentrant": False})
+            projection = getattr(model.model.layers[0].mlp, self.tester.attention_class.layer_parts.mlp_inputs[0])
+            with projection.register_forward_hook(lambda *arguments: None):
+                loss = model(input_ids, labels=input_ids).loss
+            loss.backward()
+        models.assert_gradients_match()
+
     def test_hooks_inside_the_mlp_keep_what_they_saw(self):
         models, input_ids, parts = self.models(), random_ids(1, 4), self.tester.attention_class.layer_parts
 

@@ -95,7 +95,7 @@ class ChoiceTest(unittest.TestCase):
     def pose_as(self, capability, triton_failure=None, launch_failure=None):
         for patcher in (
             mock.patch.object(backends, "capability", return_value=capability),
-            mock.patch.object(engines, "capability", return_value=capability),
+            mock.patch("transformers_fa2.kernels.devices.capability", return_value=capability),
             mock.patch("torch.cuda.get_device_name", return_value="Tesla T4"),
             mock.patch.object(engines, "triton_obstacle", return_value=triton_failure),
             mock.patch.object(with_triton, "launch_obstacle", return_value=launch_failure),

@@ -1,5 +1,6 @@
 """The norms, RoPE, activations and loss, forward and backward, against plain torch."""
 
+import functools
 import itertools
 import unittest
 
@@ -10,13 +11,14 @@ from transformers.activations import ACT2FN
 
 from tests.testing_utils import DEVICE, ON_GPU, assert_as_accurate, require_gpu, require_triton
 from transformers_fa2.models.fused import ACTIVATIONS
-from transformers_fa2.ops.activation import fused_activation
+from transformers_fa2.ops import activation
 from transformers_fa2.ops.loss import cross_entropy, head_cross_entropy
 from transformers_fa2.ops.norm import fused_norm
 from transformers_fa2.ops.rotary import apply_rotary
 
 TYPES = [torch.float16, *[torch.bfloat16] * ON_GPU]
 STOCK_ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "relu2")
+fused_activation = functools.partial(activation.fused_activation, consume=True)
 
 
 def randn(*shape, dtype=torch.float16, scale=1.0):

@@ -42,7 +42,9 @@ class CompileTest(unittest.TestCase):
 
         compiled, counts = torch.compile(model, backend=backend, fullgraph=layout == "dense"), []
         for lengths in ([9, 3], [12, 5, 7], [6, 13, 4, 10], [17, 2], [20, 11, 8, 3, 15]):
-            losses = [it(**inputs(layout, lengths)).loss for it in (compiled, reference)]
+            outputs = [it(**inputs(layout, lengths)) for it in (compiled, reference)]
+            self.assertEqual(outputs[0].logits is None, fused_loss)
+            losses = [output.loss for output in outputs]
             torch.testing.assert_close(*losses)
             sum(losses).backward()
             counts.append(len(graphs))

@@ -45,6 +45,11 @@ class FlashLayer(CacheLayerMixin):
     def device(self) -> torch.device | None:
         return getattr(self.store.pools[self.index], "device", None)
 
+    def reset(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("The layers of a FlashCache share their pages' table. Reset or crop the whole cache.")
+
+    crop = reset
+
     def _read(self, part: int) -> Tensor | None:
         rows, reach = self.store.rows, self.store.reach
         return self.store.read(self.index, part, rows, 0 if reach < 0 else max(rows.columns - reach, 0))
@@ -132,6 +137,11 @@ class FlashCache(Cache):
         """Each layer's keys and values over all columns, as `DynamicCache(cache)` takes them."""
         for layer in range(len(self.layers)):
             yield self.store.read(layer, 0, self.store.rows), self.store.read(layer, 1, self.store.rows), None
+
+    @property
+    def is_initialized(self) -> bool:
+        """Stock's asks only the layers that can be allocated early."""
+        return all(layer.is_initialized for layer in self.layers)
 
     @property
     def lengths(self) -> list[int]:

@@ -12,9 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from .. import fp8
+from ..kernels.devices import capability
 from ..models import ATTENTION_CLASSES
 from ..models.settings import FLASH_ATTENTION_2
-from ..ops.backends import BackendUnavailableError, capability
+from ..ops.backends import BackendUnavailableError
 
 
 class DataType(StrEnum):
@@ -56,14 +57,20 @@ def find_device(name: str | None = None) -> torch.device:
         fail(f"cannot use the device {name}: {str(error).splitlines()[0]}")
 
 
+def load_config(name: str) -> Any:
+    with reported(f"cannot load {name}", Exception):  # a damaged checkpoint can fail in any way
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type not in ATTENTION_CLASSES:
+        fail(f"{name} is a {config.model_type} model; the supported ones are {', '.join(ATTENTION_CLASSES)}.")
+    return config
+
+
 def load_model(name: str, device: torch.device, dtype: torch.dtype, in_fp8: bool = False) -> Any:
     """`in_fp8` quantizes it unless it is so already, before it goes to the device, where it may not fit otherwise."""
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    with reported(f"cannot load {name}", Exception):  # a damaged checkpoint can fail in any way
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type not in ATTENTION_CLASSES:
-            fail(f"{name} is a {config.model_type} model; the supported ones are {', '.join(ATTENTION_CLASSES)}.")
+    load_config(name)
+    with reported(f"cannot load {name}", Exception):
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=FLASH_ATTENTION_2)
         if in_fp8 and not fp8.is_quantized(model):
             fp8.quantize(model)

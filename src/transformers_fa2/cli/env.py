@@ -8,8 +8,9 @@ import torch
 import typer
 
 from .. import __version__
+from ..kernels.devices import capability
 from ..ops.attention import Traits, explain
-from ..ops.backends import BACKENDS, BackendUnavailableError, capability
+from ..ops.backends import BACKENDS, BackendUnavailableError
 from .common import DataType, find_device
 
 

@@ -16,7 +16,8 @@ from transformers.generation import BaseStreamer
 
 from ..generation import graphs_of
 from ..models.settings import has_moving_frequencies
-from .common import DataType, fail, find_device, load_model, load_tokenizer, reported
+from ..ops.attention.dispatch import MAX_TOKENS
+from .common import DataType, fail, find_device, load_config, load_model, load_tokenizer, reported
 from .meters import CompileClock, memory_bytes
 from .prompts import Format, Prompt, parse_prompts
 
@@ -80,22 +81,25 @@ def _read_prompts(arguments: list[str] | None, file: Path | None, form: Format) 
 
 
 def _tokenize(tokenizer: Any, config: Any, prompts: list[Prompt], chat: bool) -> list[list[int]]:
-    rows = []
+    rows, limit = [], MAX_TOKENS if has_moving_frequencies(config) else config.max_position_embeddings
     for number, prompt in enumerate(prompts, start=1):
         is_text = isinstance(prompt, str) and not chat
         if not is_text and tokenizer.chat_template is None:
             fail("this model's tokenizer has no chat template.")
         with reported(f"cannot tokenize prompt {number}", TemplateError):
-            json.dumps(prompt, ensure_ascii=False).encode()  # names a lone surrogate, where the tokenizer would not
-            if is_text:
-                row = tokenizer(prompt, verbose=False).input_ids
-            else:
-                turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-                row = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True).input_ids
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            text: Any = (
+                prompt if is_text else tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+            )
+            text.encode()  # names a lone surrogate, where the tokenizer would not
+            # The start of a very long text is enough to refuse it.
+            for part in dict.fromkeys((text[: 32 * limit], text)):
+                row = tokenizer(part, add_special_tokens=is_text, verbose=False).input_ids
+                if len(row) > limit:
+                    count = len(row) if part == text else f"over {len(row)}"
+                    fail(f"prompt {number} has {count} tokens, and the model's limit is {limit}.")
         if not row:
             fail(f"prompt {number} is empty.")
-        if len(row) > config.max_position_embeddings and not has_moving_frequencies(config):
-            fail(f"prompt {number} has {len(row)} tokens, and the model's limit is {config.max_position_embeddings}.")
         rows.append(row)
     return rows
 
@@ -133,8 +137,11 @@ def generate(
     """Continue prompts. The text goes to standard output, and a report of speed and memory to standard error."""
     texts = _read_prompts(prompts, file, input_format)
     target = find_device(device)
+    config, tokenizer = load_config(model_name), load_tokenizer(model_name)
+    start = time.perf_counter()
+    rows = _tokenize(tokenizer, config, texts, chat)  # before the weights, which take long to load
+    tokenizing = time.perf_counter() - start
     model = load_model(model_name, target, dtype.on(target), fp8)
-    tokenizer = load_tokenizer(model_name)
     sampling = (
         {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
         if temperature
@@ -143,9 +150,8 @@ def generate(
     torch.manual_seed(seed)
 
     progress, clock, new_tokens = Progress(tokenizer, show=len(texts) == 1 and not jsonl), CompileClock(), 0
-    start = time.perf_counter()
+    start = time.perf_counter() - tokenizing
     with reported("cannot generate"), clock.running(target):
-        rows = _tokenize(tokenizer, model.config, texts, chat)
         if progress.show and not chat and isinstance(texts[0], str):
             write(texts[0])
         for first in range(0, len(rows), batch_size):

@@ -27,7 +27,7 @@ def cell(value: Any) -> str:
 
 def report(tables: dict[str, list[Row]], device: torch.device, path: Path | None) -> None:
     facts = environment(device)
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 220)
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 220)
     console.print(", ".join(f"{name} {value}" for name, value in facts.items()))
     for title, rows in tables.items():
         columns = list(dict.fromkeys(column for row in rows for column in row))

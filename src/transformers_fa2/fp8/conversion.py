@@ -18,7 +18,7 @@ Activations = Literal["token", "static"]
 
 
 def _stored_scale(largest: Tensor) -> Tensor:
-    """In fp32, but exact in bf16 and fp16: stock transformers loads scales in the model's type. Zeros get 1."""
+    """In fp32, but with bf16's few digits: stock transformers loads scales in the model's type. Zeros get 1."""
     scale = (largest.float() / LARGEST).bfloat16().float()
     return scale.where(scale > 0, 1.0)
 

@@ -11,7 +11,7 @@ from .targets import attention_modules
 
 METHOD = "compressed-tensors"
 FORMAT = "float-quantized"
-# Early releases of llm-compressor wrote the same tensors under the second of each.
+# Older checkpoints, such as nm-testing/Meta-Llama-3.1-8B-Instruct-FP8-hf, hold the same tensors under the second.
 FORMATS, STATUSES = (FORMAT, "naive-quantized"), ("compressed", "frozen")
 # A strategy, and whether its scales are dynamic.
 STATIC, BY_TOKEN, BY_CHANNEL = ("tensor", False), ("token", True), ("channel", False)
@@ -30,9 +30,10 @@ def _arguments(kind: tuple[str, bool]) -> dict[str, Any]:
 def _kind(arguments: Mapping[str, Any] | None) -> tuple[str, bool] | None:
     """The inverse of `_arguments`, with the schema's defaults. None for anything but symmetric FP8."""
     given: dict[str, Any] = {"num_bits": 8, "symmetric": True, "dynamic": False, **(arguments or {})}
-    if (given.get("type"), given["num_bits"], given["symmetric"]) != ("float", 8, True) or given.get("group_size"):
+    group_size = given.get("group_size") or 0  # -1 is a whole channel
+    if (given.get("type"), given["num_bits"], given["symmetric"]) != ("float", 8, True) or group_size > 0:
         return None
-    return given.get("strategy") or "tensor", given["dynamic"]
+    return given.get("strategy") or ("channel" if group_size else "tensor"), given["dynamic"]
 
 
 def describe_scheme(model: nn.Module) -> dict[str, Any]:

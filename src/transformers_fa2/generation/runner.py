@@ -11,7 +11,7 @@ from ..cache.pages import Counts
 from ..models import Backbone, FlashAttention2
 from ..models.attention import fp8_cache_scales
 from ..models.paged import PagedAttention
-from ..models.plan import PLAN, Plan
+from ..models.plan import PLAN, Plan, Sealed
 from ..models.settings import has_moving_frequencies
 from ..ops.transfer import upload
 from ..padding import Batch
@@ -111,7 +111,7 @@ class Runner:
             hidden, cos, sin = (tensor[None] for tensor in self._embed(tokens, positions))
             plan = Plan(Batch(1, len(tokens)), None, store.reach, flat=True, paged=PagedAttention(store, step))
             for layer in backbone.layers[:layers]:
-                hidden = layer(hidden, attention_mask=None, position_embeddings=(cos, sin), **{PLAN: plan})
+                hidden = layer(hidden, attention_mask=None, position_embeddings=(cos, sin), **{PLAN: Sealed(plan)})
             return getattr(backbone, self.attention.layer_parts.final_norm)(hidden[0])
 
         if not self.has_prefilled:

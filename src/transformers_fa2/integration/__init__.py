@@ -7,11 +7,16 @@ from .patching import patch, unpatch
 
 
 def install() -> None:
-    for shared in (loading, generation, continuous_batching, quantizer):
-        shared.install_shared()
+    """Change all of it, or if a name is missing, nothing."""
+    changes = [
+        change for part in (loading, generation, continuous_batching, quantizer) for change in part.shared_changes()
+    ]
     for attention in ATTENTION_CLASSES.values():
         for part in (loading, backbone, heads, generation, continuous_batching):
-            part.install(attention)
+            changes += part.changes(attention)
+    loading.register_interface()
+    for change in changes:
+        setattr(*change)
 
 
 __all__ = ["describe", "install", "patch", "unpatch"]

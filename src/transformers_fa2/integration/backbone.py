@@ -1,6 +1,7 @@
 """The decoder's forward pass: embed, describe the batch once, gather the real tokens, run the stock layers, scatter."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +15,14 @@ from ..generation.sampling_gate import SAMPLING_GATE
 from ..models import Backbone, FlashAttention2
 from ..models.history import last_real_column
 from ..models.plain import is_library_code, why_not_plain
-from ..models.plan import PLAN, Plan, empty_mask, make_plan, wants_weights
+from ..models.plan import PLAN, Plan, Sealed, empty_mask, make_plan, wants_weights
 from ..models.settings import has_moving_frequencies, settings_of
+from ..ops.attention.dispatch import MAX_TOKENS
 from ..ops.transfer import upload
 from ..padding import Batch
 from .cached import forward_over_pages
 from .swapping import ensure_swapped
-from .wrapping import Method, wrap_flash
+from .wrapping import Change, Method, wrap_flash
 
 # Keywords from the heads.
 FINISH = "fa2_finish"  # a function that edits the outputs for the head
@@ -29,8 +31,8 @@ PLANNED = "fa2_planned"  # a `Planned`
 POOLING = "fa2_pooling"  # whether to fill the padding for pooling
 
 
-def install(attention: type[FlashAttention2]) -> None:
-    wrap_flash(attention.stock_name("{}Model"), "forward", functools.partial(_forward, attention))
+def changes(attention: type[FlashAttention2]) -> Iterator[Change]:
+    yield wrap_flash(attention.stock_name("{}Model"), "forward", functools.partial(_forward, attention))
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ def model_inputs(kwargs: dict[str, Any]) -> Tensor:
     assert inputs is not None
     if inputs.ndim != dimensions or inputs.shape[0] == 0 or inputs.shape[1] == 0:
         raise ValueError(f"{name} has shape {tuple(inputs.shape)}, but needs {dimensions} dimensions, none of them 0.")
+    if inputs.shape[0] * inputs.shape[1] > MAX_TOKENS:
+        raise ValueError(f"{name} has shape {tuple(inputs.shape)}, and the limit is {MAX_TOKENS:,} tokens a call.")
     return inputs
 
 
@@ -110,10 +114,11 @@ def _run_stock(backbone: Backbone, stock: Method, kwargs: dict[str, Any], plan: 
             embeds = batch.unpad(embeds)
             kwargs["position_ids"] = batch.unpad(_positions(batch, kwargs.get("position_ids"), embeds.device))
     mask = plan.layer_mask(kwargs.get("attention_mask"), embeds, need_weights)
+    sealed = Sealed(plan)
     if mask is not kwargs.get("attention_mask") and not torch.compiler.is_compiling():
-        setattr(mask, PLAN, plan)
+        setattr(mask, PLAN, sealed)
 
-    outputs = stock(**kwargs | {"inputs_embeds": embeds, "attention_mask": mask, PLAN: plan, "return_dict": True})
+    outputs = stock(**kwargs | {"inputs_embeds": embeds, "attention_mask": mask, PLAN: sealed, "return_dict": True})
     plan.leave_history(outputs.get(CACHE) if kwargs.get(CACHE) is None else kwargs[CACHE])
     if batch.indices is not None:
         _restore_padding(outputs, plan, pooling)

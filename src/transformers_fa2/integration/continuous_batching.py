@@ -1,7 +1,7 @@
 """`generate_batch`: keep it from asking for flash-attn, capturing what cannot be captured, or racing its buffers."""
 
 import copy
-import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,32 +9,27 @@ from transformers import ContinuousBatchingConfig, PreTrainedModel
 from transformers.generation.continuous_batching import continuous_api
 from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 
-from ..compat import as_keywords, positional_names
 from ..models import FlashAttention2, is_ours
 from ..models.settings import settings_of
 from ..ops.backends import gpu_obstacle
-from .wrapping import Method, wrap, wrap_flash
+from .wrapping import Change, Method, wrap, wrap_flash, wrap_function
 
 
-def install(attention: type[FlashAttention2]) -> None:
-    wrap_flash(attention.stock_name("{}ForCausalLM"), "init_continuous_batching", _choose_graphs)
+def changes(attention: type[FlashAttention2]) -> Iterator[Change]:
+    yield wrap_flash(attention.stock_name("{}ForCausalLM"), "init_continuous_batching", _choose_graphs)
 
 
-def install_shared() -> None:
-    stock = continuous_api.resolve_continuous_batching_config
-    names = positional_names(stock)
-
-    @functools.wraps(stock)
-    def resolve(*args: Any, **kwargs: Any) -> ContinuousBatchingConfig:
-        kwargs = as_keywords(names, args, kwargs)
-        if is_ours(kwargs["config"].get_text_config()):
-            kwargs["cb_config"] = copy.copy(kwargs["cb_config"])
-            kwargs["cb_config"].max_blocks_per_request = 0  # its block tables call the flash-attn package
-        return stock(**kwargs)
-
-    continuous_api.resolve_continuous_batching_config = resolve
+def shared_changes() -> Iterator[Change]:
+    yield wrap_function(continuous_api, "resolve_continuous_batching_config", _resolve_config, ("config", "cb_config"))
     for name in ("_reset_static_tensors", "prepare_batch_tensors"):
-        wrap(ContinuousBatchingIOs, name, _finish_writing)
+        yield wrap(ContinuousBatchingIOs, name, _finish_writing)
+
+
+def _resolve_config(stock: Method, kwargs: dict[str, Any]) -> ContinuousBatchingConfig:
+    if is_ours(kwargs["config"].get_text_config()):
+        kwargs["cb_config"] = copy.copy(kwargs["cb_config"])
+        kwargs["cb_config"].max_blocks_per_request = 0  # its block tables call the flash-attn package
+    return stock(**kwargs)
 
 
 def _finish_writing(buffers: ContinuousBatchingIOs, stock: Method, *args: Any, **kwargs: Any) -> None:

@@ -8,9 +8,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, PrefixConstrainedLogitsProcessor, PreTrainedModel
+from transformers import DynamicCache, PrefixConstrainedLogitsProcessor, PreTrainedModel
 from transformers.generation import utils as generation_utils
 from transformers.masking_utils import create_masks_for_generate
 
@@ -24,30 +23,29 @@ from ..models import FlashAttention2
 from ..models.plain import has_hooks, is_library_code
 from ..models.settings import has_moving_frequencies, is_flash
 from .swapping import ensure_swapped
-from .wrapping import Method, wrap_flash
+from .wrapping import Change, Method, wrap_flash, wrap_function
 
 
-def install(attention: type[FlashAttention2]) -> None:
+def changes(attention: type[FlashAttention2]) -> Iterator[Change]:
     language_model = attention.stock_name("{}ForCausalLM")
-    wrap_flash(language_model, "generate", _generate)
+    yield wrap_flash(language_model, "generate", _generate)
     # By the time of these loops, stock has resolved the mask and the positions, and repeated the rows for beams.
     for loop in ("_sample", "_beam_search", "_assisted_decoding"):
-        wrap_flash(language_model, loop, functools.partial(_decoding_loop, attention, loop))
-    wrap_flash(language_model, "_valid_auto_compile_criteria", _never_compile)
-    language_model.create_masks_for_generate = staticmethod(_create_masks_for_generate)
+        yield wrap_flash(language_model, loop, functools.partial(_decoding_loop, attention, loop))
+    yield wrap_flash(language_model, "_valid_auto_compile_criteria", _never_compile)
+    yield Change(language_model, "create_masks_for_generate", staticmethod(_create_masks_for_generate))
 
 
-def install_shared() -> None:
+def shared_changes() -> Iterator[Change]:
+    yield wrap_function(generation_utils.DeferredStopCheck, "is_supported", _can_defer_stop, ("device", "cache"))
+
+
+def _can_defer_stop(stock: Method, kwargs: dict[str, Any]) -> bool:
     """Stock can read the stop flag one step late, and undo that step, so that the GPU never waits for the host."""
-    stock = generation_utils.DeferredStopCheck.is_supported
-
-    @functools.wraps(stock)
-    def is_supported(device: torch.device, cache: Cache | None, *args: Any, **kwargs: Any) -> bool:
-        if isinstance(cache, FlashCache) and cache.runner is not None:
-            return cache.runner.defers_stop and device.type == "cuda"
-        return stock(device, cache, *args, **kwargs)
-
-    generation_utils.DeferredStopCheck.is_supported = staticmethod(is_supported)
+    cache = kwargs["cache"]
+    if isinstance(cache, FlashCache) and cache.runner is not None:
+        return cache.runner.defers_stop and kwargs["device"].type == "cuda"
+    return stock(**kwargs)
 
 
 def _generate(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:

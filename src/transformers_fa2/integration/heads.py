@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from transformers.loss import loss_utils
 from transformers.utils import ModelOutput
 
 from ..compat import CACHE, continuous_cache, kept_columns
-from ..models import FlashAttention2
+from ..models import Backbone, FlashAttention2
 from ..models.plain import has_class_forward, has_hooks, is_library_code, why_not_plain
 from ..models.plan import make_plan
 from ..models.settings import settings_of
@@ -20,24 +21,29 @@ from ..ops.loss import cross_entropy, head_cross_entropy
 from ..padding import Batch
 from .backbone import FINISH, KEEP, PLANNED, POOLING, Planned, model_inputs
 from .labels import drop_loss_terms, ignored_label, targets_of, term_count
-from .wrapping import Method, wrap_flash
+from .wrapping import Change, Method, wrap_flash
 
 logger = logging.getLogger(__name__)
 
 
-def install(attention: type[FlashAttention2]) -> None:
-    wrap_flash(attention.stock_name("{}ForCausalLM"), "forward", functools.partial(_language_model, attention))
-    wrap_flash(attention.stock_name("{}ForSequenceClassification"), "forward", _sequence_classifier)
+def changes(attention: type[FlashAttention2]) -> Iterator[Change]:
+    yield wrap_flash(attention.stock_name("{}ForCausalLM"), "forward", functools.partial(_language_model, attention))
+    yield wrap_flash(attention.stock_name("{}ForSequenceClassification"), "forward", _sequence_classifier)
+
+
+def _backbone(model: PreTrainedModel) -> Backbone:
+    """Also where it has been compiled by itself."""
+    return getattr(model.base_model, "_orig_mod", model.base_model)
 
 
 def why_stock_head(model: PreTrainedModel, attention: type[FlashAttention2]) -> str | None:
     """Why the head must see `(batch, length)` and feed the model's `loss_function`, or None."""
-    backbone = model.base_model
+    backbone = _backbone(model)
     if settings_of(backbone).keep_padding:
         return "keep_padding=True"
     if not all(map(is_library_code, (attention.stock_name("{}ForCausalLM").forward, type(backbone).forward))):
         return "the model has a forward of its own"
-    if has_hooks(backbone) or not has_class_forward(backbone):
+    if has_hooks(backbone) or has_hooks(model.base_model) or not has_class_forward(backbone):
         return "the decoder has a hook"
     if model.loss_function is not loss_utils.ForCausalLMLoss or not is_library_code(loss_utils.fixed_cross_entropy):
         return "the model has a loss function of its own"
@@ -66,7 +72,7 @@ def _language_model(
     kwargs[PLANNED] = Planned(plan, kwargs.get("attention_mask"), kwargs.get("position_ids"))
     if has_labels and plan.batch.documents is not None:
         drop_loss_terms(plan.batch.documents, kwargs)
-    if has_labels and settings_of(model.base_model).fused_loss:
+    if has_labels and settings_of(_backbone(model)).fused_loss:
         if (reason := why_no_fused_loss(model, attention)) is None:
             return _run_own_head(model, stock, kwargs, plan.batch if keeps_all else None, fused=True)
         if not torch.compiler.is_compiling():
@@ -113,7 +119,7 @@ def _loss(model: PreTrainedModel, scored: Tensor, kwargs: dict[str, Any], batch:
         targets = targets_of(kwargs, scored.shape[:-1])
     else:
         targets = batch.unpad(targets_of(kwargs, (batch.rows, batch.columns)))
-    inputs = scored.flatten(0, -2), targets.flatten(), ignored_label(kwargs), settings_of(model.base_model).backend
+    inputs = scored.flatten(0, -2), targets.flatten(), ignored_label(kwargs), settings_of(_backbone(model)).backend
     total = head_cross_entropy(model.lm_head, *inputs) if fused else cross_entropy(*inputs)
     count = term_count(kwargs)
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)

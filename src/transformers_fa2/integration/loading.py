@@ -1,5 +1,6 @@
 """Accept `flash_attention_2` without flash-attn, wherever transformers sets an attention implementation."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import AttentionInterface, PreTrainedModel
@@ -7,22 +8,25 @@ from transformers import AttentionInterface, PreTrainedModel
 from ..models import FlashAttention2
 from ..models.settings import FLASH_ATTENTION_2, FLASH_NAMES
 from .swapping import backbones, sync_classes
-from .wrapping import Method, wrap
+from .wrapping import Change, Method, wrap
 
 
-def install(attention: type[FlashAttention2]) -> None:
+def changes(attention: type[FlashAttention2]) -> Iterator[Change]:
     def post_init(backbone: PreTrainedModel, stock: Method) -> None:
         stock()
         sync_classes(backbone, attention)
 
     for check in ("_check_and_adjust_attn_implementation", "get_correct_attn_implementation"):
-        wrap(attention.stock_name("{}PreTrainedModel"), check, _accept)
-    wrap(attention.stock_name("{}Model"), "post_init", post_init)
+        yield wrap(attention.stock_name("{}PreTrainedModel"), check, _accept)
+    yield wrap(attention.stock_name("{}Model"), "post_init", post_init)
 
 
-def install_shared() -> None:
+def shared_changes() -> Iterator[Change]:
     # On the base class, since the decoder may sit inside a model of any other architecture.
-    wrap(PreTrainedModel, "set_attn_implementation", _set_attn_implementation)
+    yield wrap(PreTrainedModel, "set_attn_implementation", _set_attn_implementation)
+
+
+def register_interface() -> None:
     stock_interface = AttentionInterface()[FLASH_ATTENTION_2]
 
     def attention_interface(module: Any, *args: Any, **kwargs: Any) -> Any:

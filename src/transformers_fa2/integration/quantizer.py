@@ -1,17 +1,16 @@
 """FP8 checkpoints in the compressed-tensors layout: save them, and for flash attention load them into `Fp8Linear`."""
 
-import functools
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import PreTrainedModel, modeling_utils
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
-from ..compat import as_keywords, positional_names
 from ..fp8 import checkpoint, is_quantized
 from ..fp8.scheme import METHOD, Scheme, describe_scheme, read_scheme
 from ..models import ATTENTION_CLASSES, is_ours
-from .wrapping import Method, wrap
+from .wrapping import Change, Method, wrap, wrap_function
 
 
 class Fp8Config(QuantizationConfigMixin):
@@ -43,23 +42,20 @@ class Fp8Quantizer(HfQuantizer):
         return model
 
 
-def install_shared() -> None:
-    stock = modeling_utils.get_hf_quantizer
-    names = positional_names(stock)
+def shared_changes() -> Iterator[Change]:
+    needs = "config", "quantization_config", "device_map"
+    yield wrap_function(modeling_utils, "get_hf_quantizer", _get_quantizer, needs)
+    yield wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
 
-    @functools.wraps(stock)
-    def get_hf_quantizer(*args: Any, **kwargs: Any) -> Any:
-        kwargs = as_keywords(names, args, kwargs)
-        config = kwargs["config"]
-        settings = getattr(config, "quantization_config", None)
-        if is_ours(config) and isinstance(settings, dict):
-            _refuse_quantized_queries(settings)
-            if kwargs["quantization_config"] is None and (scheme := read_scheme(settings)):
-                return Fp8Quantizer(settings, scheme), config, kwargs["device_map"]
-        return stock(**kwargs)
 
-    modeling_utils.get_hf_quantizer = get_hf_quantizer
-    wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
+def _get_quantizer(stock: Method, kwargs: dict[str, Any]) -> Any:
+    config = kwargs["config"]
+    settings = getattr(config, "quantization_config", None)
+    if is_ours(config) and isinstance(settings, dict):
+        _refuse_quantized_queries(settings)
+        if kwargs["quantization_config"] is None and (scheme := read_scheme(settings)):
+            return Fp8Quantizer(settings, scheme), config, kwargs["device_map"]
+    return stock(**kwargs)
 
 
 def _save_pretrained(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +79,8 @@ def _refuse_quantized_queries(settings: dict[str, Any]) -> None:
     """For a `q_scale`, compressed-tensors would switch the model to an attention implementation of its own."""
     groups = (settings.get("config_groups") or {}).values() if settings.get("quant_method") == METHOD else ()
     for group in groups:
-        if isinstance(group, dict) and group.get("input_activations") and not group.get("weights"):
+        is_weightless = isinstance(group, dict) and group.get("input_activations") and not group.get("weights")
+        if is_weightless and group.get("targets") != ["Linear"]:
             raise ValueError(
                 f"This checkpoint quantizes the queries of {', '.join(group.get('targets', ()))} (q_scale), which "
                 'flash_attention_2 does not do. Load it with attn_implementation="sdpa".'

@@ -1,8 +1,8 @@
-"""Wrap a method of a stock class in place, keeping its name, signature and docs."""
+"""Wrap a stock method or function, keeping its name, signature and docs."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..compat import as_keywords, positional_names
 from ..models.settings import is_flash
@@ -10,7 +10,15 @@ from ..models.settings import is_flash
 Method = Callable[..., Any]
 
 
-def wrap(cls: type, name: str, wrapper: Method) -> None:
+class Change(NamedTuple):
+    """An attribute of transformers to set. All are worked out before any is made, since a name may be missing."""
+
+    owner: Any
+    name: str
+    value: Any
+
+
+def wrap(cls: type, name: str, wrapper: Method) -> Change:
     """Make `cls.name(self, ...)` call `wrapper(self, stock, ...)`, where `stock` is the bound stock method."""
     own = cls.__dict__.get(name)
 
@@ -20,10 +28,10 @@ def wrap(cls: type, name: str, wrapper: Method) -> None:
         stock = getattr(super(cls, self), name) if own is None else functools.partial(own, self)
         return wrapper(self, stock, *args, **kwargs)
 
-    setattr(cls, name, method)
+    return Change(cls, name, method)
 
 
-def wrap_flash(cls: type, name: str, wrapper: Method) -> None:
+def wrap_flash(cls: type, name: str, wrapper: Method) -> Change:
     """`wrap` for models on flash attention only. `wrapper(self, stock, kwargs)` gets every argument by name."""
     names = positional_names(getattr(cls, name))
 
@@ -32,4 +40,18 @@ def wrap_flash(cls: type, name: str, wrapper: Method) -> None:
             return stock(*args, **kwargs)
         return wrapper(self, stock, as_keywords(names, args, kwargs))
 
-    wrap(cls, name, dispatch)
+    return wrap(cls, name, dispatch)
+
+
+def wrap_function(owner: Any, name: str, wrapper: Method, needs: tuple[str, ...]) -> Change:
+    """For a function that every model goes through. `wrapper(stock, kwargs)` `needs` some of its arguments by name."""
+    stock = getattr(owner, name)
+    names = positional_names(stock)
+    if missing := [parameter for parameter in needs if parameter not in names]:
+        raise AttributeError(f"{name} has no parameter {missing[0]!r}")
+
+    @functools.wraps(stock)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, as_keywords(names, args, kwargs))
+
+    return Change(owner, name, staticmethod(function) if isinstance(owner, type) else function)

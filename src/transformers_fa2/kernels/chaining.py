@@ -3,13 +3,14 @@
 Until `join_chain` returns, a kernel may only read what no kernel of the chain writes, such as weights.
 """
 
-import functools
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from .devices import can_chain
 
 
 @triton.jit
@@ -26,16 +27,6 @@ def resolve(pointer, element_type: tl.constexpr):
     if pointer.dtype.element_ty == tl.int64:
         pointer = tl.multiple_of(tl.load(pointer).to(tl.pointer_type(element_type)), 16)
     return pointer
-
-
-@functools.cache
-def can_chain(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
-
-
-@functools.cache
-def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **kwargs: Any) -> None:

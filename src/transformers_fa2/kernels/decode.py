@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .attention import aligned, strides
 from .attention_forward import LOWEST_SCORE
-from .chaining import chain, join_chain, multiprocessors, power_of_two, resolve
+from .chaining import chain, join_chain, power_of_two, resolve
+from .devices import multiprocessors
 from .tiles import decode_tile
 from .tiling import LOG2_E, head_start
 

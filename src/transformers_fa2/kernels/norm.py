@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .chaining import chain, join_chain, launch, multiprocessors, power_of_two
+from .chaining import chain, join_chain, launch, power_of_two
+from .devices import multiprocessors
 
 # A program takes as many narrow rows, such as heads, as make up this many elements.
 LEAST_TILE = 1024

@@ -1,11 +1,12 @@
 """Tile sizes for the kernels. `utils/compile_kernels.py` checks each against the device's shared memory."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import triton
+
+from .devices import is_hopper
 
 
 class Tile(NamedTuple):
@@ -39,11 +40,6 @@ SMALL_TILES = {
     128: AttentionTiles(Tile(128, 32, 8, 3), Tile(64, 32, 4, 3), Tile(64, 32, 8, 2)),
     256: AttentionTiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 8, 2)),
 }
-
-
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def attention_tiles(device: torch.device, width: int, dropout: bool) -> AttentionTiles:

@@ -143,12 +143,12 @@ class FlashAttention2(nn.Module):
         self, states: Tensor, attention_mask: Tensor | None, cache: Cache | None, kwargs: dict[str, Any]
     ) -> tuple[Plan, Tensor | None]:
         """The model's plan. It rides on the mask too, for layers that drop keywords. A direct call makes its own."""
-        plan = kwargs.get(PLAN) or getattr(attention_mask, PLAN, None)
-        if plan is None:
-            keywords = kwargs | {"attention_mask": attention_mask, CACHE: cache}
-            plan = make_plan(self.config, self.window_of(self.config), states, keywords, self.layer_idx)
-            attention_mask = plan.layer_mask(attention_mask, states, wants_weights(self.config, kwargs))
-            plan.leave_history(cache, self.layer_idx)
+        if (sealed := kwargs.get(PLAN) or getattr(attention_mask, PLAN, None)) is not None:
+            return sealed.plan, attention_mask
+        keywords = kwargs | {"attention_mask": attention_mask, CACHE: cache}
+        plan = make_plan(self.config, self.window_of(self.config), states, keywords, self.layer_idx)
+        attention_mask = plan.layer_mask(attention_mask, states, wants_weights(self.config, kwargs))
+        plan.leave_history(cache, self.layer_idx)
         return plan, attention_mask
 
     def _attend(

@@ -89,19 +89,21 @@ class LayerNorm(FusedLayerNorm, nn.LayerNorm):
 
 
 class FusedMLP(Fused):
-    """Where all its modules are plain, nothing else sees the activation's inputs, so the kernel may consume them."""
+    """It calls the projections, and stands in for the activation unless that is watched."""
 
     parts: ClassVar[LayerParts] = LayerParts()
 
     def fused_forward(self, x: Tensor) -> Tensor | None:
         activation = getattr(self, self.parts.activation)
         name = ACTIVATIONS.get(type(activation).__name__)
-        if name is None or why_not_plain(entry for entry in self.named_modules() if entry[0]):
+        if name is None or why_not_plain([(self.parts.activation, activation)]):
             return None
-        first, *up = (getattr(self, projection)(x) for projection in self.parts.mlp_inputs)
-        are_own = all(it is not x and (it.shape, it.dtype) == (first.shape, first.dtype) for it in (first, *up))
-        if are_own and can_fuse(settings_of(self).backend, first, *up):
-            output = fused_activation(name, first, *up)
+        projections = [getattr(self, projection) for projection in self.parts.mlp_inputs]
+        is_unseen = not why_not_plain(entry for projection in projections for entry in projection.named_modules())
+        first, *up = (projection(x) for projection in projections)
+        are_alike = all((it.shape, it.dtype) == (first.shape, first.dtype) for it in up)
+        if are_alike and can_fuse(settings_of(self).backend, first, *up):
+            output = fused_activation(name, first, *up, consume=is_unseen and all(it is not x for it in (first, *up)))
         else:
             output = activation(first) * up[0] if up else activation(first)
         del first, up

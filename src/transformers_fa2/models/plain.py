@@ -59,7 +59,7 @@ def why_not_plain(modules: Iterable[tuple[str, nn.Module]], called: bool = True)
             if not has_library_forward(cls):
                 return f"the forward of {cls.__name__} has been replaced"
         is_compiled = cls.__name__ == _COMPILED[1]  # its own forward calls the module inside, which is judged too
-        is_wrapped = "forward" in module.__dict__ and not is_compiled and not has_class_forward(module, homes)
+        is_wrapped = not is_compiled and not has_class_forward(module, homes)
         if is_wrapped and not has_class_forward(module):
             return f"{name} has a forward of its own"
         if is_wrapped or (not called and cls.__module__.startswith("torch.distributed.")):
@@ -110,6 +110,8 @@ def _is_from(hook: Any, homes: tuple[str, ...]) -> bool:
 
 def has_class_forward(module: nn.Module, homes: tuple[str, ...] = _LIBRARY_HOOK_HOMES) -> bool:
     """Whether the instance's `forward` is the class's, at most inside accelerate's or tensor parallelism's wrapper."""
+    if "forward" not in module.__dict__:
+        return True
     forward: Callable[..., Any] = module.forward
     if hook := module.__dict__.get("_hf_hook"):
         if not all(_is_from(part, homes) for part in (forward, *getattr(hook, "hooks", [hook]))):

@@ -16,7 +16,7 @@ from .history import HISTORY_ATTRIBUTE, History, check_continuation
 from .paged import PagedAttention
 from .stock_cache import CachedKeys
 
-# The keyword that takes the plan through the stock decoder layers.
+# The keyword that takes a `Sealed` plan through the stock decoder layers.
 PLAN = "fa2_plan"
 
 
@@ -122,6 +122,13 @@ class Plan:
     def leave_history(self, cache: Cache | None, layer: int = 0) -> None:
         if cache is not None and layer == 0:
             setattr(cache, HISTORY_ATTRIBUTE, None if self.keys is None else History.after(self.batch))
+
+
+class Sealed:
+    """Hides a plan from wrappers that move a call's tensors, and rebuild its dataclasses and tuples for that."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
 
 
 def make_plan(

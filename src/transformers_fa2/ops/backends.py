@@ -9,6 +9,8 @@ from typing import Literal, get_args
 
 import torch
 
+from ..kernels.devices import capability
+
 logger = logging.getLogger(__name__)
 
 Backend = Literal["auto", "triton", "torch", "flash_attn"]
@@ -30,12 +32,6 @@ class BackendUnavailableError(RuntimeError):
 def check_backend(backend: str) -> None:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
-
-
-@functools.cache
-def capability(device: torch.device) -> tuple[int, int]:
-    """The CUDA compute capability, or (0, 0) for anything that is not an NVIDIA GPU."""
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.version.cuda else (0, 0)
 
 
 def gpu_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:

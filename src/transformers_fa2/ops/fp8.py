@@ -10,13 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.fp8 import FAST_SUM_INPUTS
-from .backends import HALF_TYPES, capability, without_autocast
+from ..kernels.devices import capability
+from ..kernels.fp8 import FAST_SUM_INPUTS, LARGEST, LEAST_SCALE
+from .backends import HALF_TYPES, without_autocast
 from .fusing import can_fuse
 
 FP8 = torch.float8_e4m3fn
-LARGEST = 448.0
-LEAST_SCALE = 2.0**-60
 
 
 @torch.compiler.assume_constant_result

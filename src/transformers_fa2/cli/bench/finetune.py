@@ -78,7 +78,7 @@ def finetune(
     rows: list[Row] = []
     bases = list(dict.fromkeys(base or Base))
     settings = list(itertools.product(dict.fromkeys(compiled or Compile), dict.fromkeys(attention or Attention)))
-    with Progress(console=Console(stderr=True, markup=False), disable=not sys.stderr.isatty()) as progress:
+    with Progress(console=Console(stderr=True, markup=False, emoji=False), disable=not sys.stderr.isatty()) as progress:
         task = progress.add_task("Measuring", total=len(bases) * len(settings))
         for weights in bases:
             release()

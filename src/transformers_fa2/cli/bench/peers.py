@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...ops.backends import capability
+from ...kernels.devices import is_hopper
 from ..report import Row
 
 
@@ -22,7 +22,7 @@ def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool = Tr
 
 def find_fa3(device: torch.device) -> ModuleType | None:
     """FlashAttention-3's forward pass, from the fa3-fwd wheel."""
-    is_usable = capability(device)[0] == 9 and importlib.util.find_spec("fa3_fwd_interface")
+    is_usable = is_hopper(device) and importlib.util.find_spec("fa3_fwd_interface")
     return importlib.import_module("fa3_fwd_interface") if is_usable else None
 
 

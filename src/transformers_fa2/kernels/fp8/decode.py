@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..attention_forward import LOWEST_SCORE
-from ..chaining import chain, join_chain, multiprocessors, power_of_two, resolve
+from ..chaining import chain, join_chain, power_of_two, resolve
 from ..decode import MAX_SPLITS, bounded, merged, own_keys, own_pairs, split_outputs, store_split
+from ..devices import multiprocessors
 from ..tiles import fp8_decode_tile
 from ..tiling import LOG2_E
 from .rounding import page_of, scale_for, to_codes

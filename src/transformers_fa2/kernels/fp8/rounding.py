@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
-LARGEST = tl.constexpr(448.0)
-LEAST_SCALE = tl.constexpr(2.0**-60)
+from .. import fp8
+
+LARGEST = tl.constexpr(fp8.LARGEST)
+LEAST_SCALE = tl.constexpr(fp8.LEAST_SCALE)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 

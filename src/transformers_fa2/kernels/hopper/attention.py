@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..attention import Attention, aligned, strides
-from ..chaining import multiprocessors
+from ..devices import multiprocessors
 from ..tiling import count_slots
 from .backward import KEYS, hopper_backward_kernel
 from .forward import COLUMNS, GROUP_ROWS, ROWS, hopper_forward_kernel

@@ -1,8 +1,9 @@
 """Attention over dense and packed batches."""
 
+from .arguments import check_offsets
 from .dispatch import attend, explain
 from .engines import Traits
-from .interface import check_offsets, flash_attn_func, flash_attn_varlen_func
+from .interface import flash_attn_func, flash_attn_varlen_func
 from .problem import Offsets, Options, Problem
 
 __all__ = [

@@ -4,7 +4,8 @@ from typing import NamedTuple, Self
 
 import torch
 
-from ..backends import HALF_TYPES, BackendUnavailableError, capability, gpu_obstacle, report_fallback, triton_obstacle
+from ...kernels.devices import is_hopper
+from ..backends import HALF_TYPES, BackendUnavailableError, gpu_obstacle, report_fallback, triton_obstacle
 from . import per_document, with_builtin_flash, with_triton
 from .problem import Engine, Problem
 
@@ -50,7 +51,7 @@ class Choice(NamedTuple):
 
 
 def has_hopper_kernels(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    return capability(device)[0] == 9 and dtype in HALF_TYPES and head_dim in with_triton.HOPPER_HEAD_DIMS
+    return is_hopper(device) and dtype in HALF_TYPES and head_dim in with_triton.HOPPER_HEAD_DIMS
 
 
 def _choose_ours(traits: Traits) -> Choice | str:
@@ -82,7 +83,7 @@ def choose_engine(backend: str, traits: Traits) -> Choice:
     has_builtin = not reason and not traits.deterministic and traits.sequences <= with_builtin_flash.MAX_SEQUENCES
     if backend == "torch":
         reason = "the torch back end was asked for"
-    elif has_builtin and capability(traits.device)[0] != 9:
+    elif has_builtin and not is_hopper(traits.device):
         reason = "it has been measured to win only on Hopper GPUs"
     elif isinstance(ours := reason or _choose_ours(traits), Choice):
         return ours

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..attention import Problem, attend
-from ..attention.interface import check_tensors, make_options, refuse_unbuilt
+from ..attention.arguments import check_tensors, make_options, refuse_unbuilt
 from ..backends import Backend, check_backend
 from .reader import CacheReader
 
