@@ -8,7 +8,7 @@ VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "src/transformers_fa2/__ini
 
 extras = {
     "flash-attn": ["flash-attn>=2.8.3,<3"],
-    "finetune": ["accelerate", "matplotlib", "peft"],
+    "finetune": ["accelerate", "matplotlib", "peft<0.23"],
     "testing": [
         "bitsandbytes",
         "build",

@@ -1,5 +1,6 @@
 """Losses and gradients, the fused modules, and the head."""
 
+import contextlib
 import itertools
 from unittest import mock
 
@@ -196,15 +197,57 @@ class TrainingTesterMixin:
         models.assert_gradients_match()
         self.assertIn("head: sees the padding, because", describe(models.ours))
 
-    def test_a_hook_on_a_projection_may_go_before_the_checkpointed_backward_pass(self):
-        models, input_ids = self.models(), random_ids(1, 4)
+    def test_hooks_may_go_before_the_checkpointed_backward_pass(self):
+        models, input_ids = (
+            Models.of(self.lora_model(target_modules="all-linear"), self.backend, self.dtype),
+            random_ids(1, 4),
+        )
+        calls = []
         for model in models:
             model.train().gradient_checkpointing_enable({"use_reentrant": False})
-            projection = getattr(model.model.layers[0].mlp, self.tester.attention_class.layer_parts.mlp_inputs[0])
-            with projection.register_forward_hook(lambda *arguments: None):
+            seen = []
+            with contextlib.ExitStack() as hooks:
+                for module in model.get_base_model().model.layers[0].modules():
+                    hooks.enter_context(module.register_forward_hook(lambda *arguments, seen=seen: seen.append(1)))
                 loss = model(input_ids, labels=input_ids).loss
             loss.backward()
+            calls.append(len(seen))
+        self.assertEqual(calls[0], calls[1])
         models.assert_gradients_match()
+
+    def mixed_lora_models(self, eager):
+        """A 16-bit base, with fp32 adapters where PEFT's default is safe without loss scaling."""
+        models = Models.of(eager, self.backend, self.dtype)
+        for model in models[:2] if self.dtype == torch.bfloat16 else ():
+            for name, parameter in model.named_parameters():
+                parameter.data = parameter.data.float() if "lora_" in name else parameter.data
+        return models
+
+    def test_lora_gradients_with_two_adapters(self):
+        eager = self.lora_model(("a", "b"), target_modules="all-linear", lora_alpha=3, use_rslora=True)
+        eager.base_model.set_adapter(["a", "b"])
+        models, (inputs, *documents) = self.mixed_lora_models(eager), packed_inputs()
+        self.check_training(models, inputs, *documents)
+        is_fused = self.backend in ("triton", "auto")
+        self.assertEqual("LoRA: two 16-bit products" in describe(models.ours), is_fused)
+        with mock.patch.object(peft.tuners.lora.Linear, "_check_forward_args") as entered:
+            models.ours(**inputs)
+        self.assertEqual(entered.called, not is_fused)
+
+    def test_lora_that_is_scaled_disabled_merged_or_biased(self):
+        skip_when_interpreted(self)
+        models = self.mixed_lora_models(self.lora_model(lora_dropout=0.5))
+        for context in (lambda m: peft.helpers.rescale_adapter_scale(m, 0.25), lambda m: m.disable_adapter()):
+            with contextlib.ExitStack() as stack:
+                for model in models:
+                    stack.enter_context(context(model))
+                self.check_left_padded(models)
+        first, second = (models.ours.train()(random_ids(1, 4)).logits for _ in range(2))
+        self.assertFalse(torch.equal(first, second))
+        for model in models:
+            model.eval().merge_adapter()
+        self.check_left_padded(models)
+        self.check_left_padded(self.mixed_lora_models(self.lora_model(lora_bias=True)))
 
     def test_hooks_inside_the_mlp_keep_what_they_saw(self):
         models, input_ids, parts = self.models(), random_ids(1, 4), self.tester.attention_class.layer_parts

@@ -3,10 +3,12 @@
 import itertools
 import unittest
 
+import peft
 import torch
 from parameterized import parameterized
 
 from tests.model_tester import in_type, random_ids, tensor
+from tests.testing_utils import require_gpu
 from tests.training.common import TESTERS
 from transformers_fa2 import patch
 
@@ -24,6 +26,15 @@ def inputs(layout, lengths):
 
 
 class CompileTest(unittest.TestCase):
+    @require_gpu
+    def test_lora_in_bf16_is_one_graph(self):
+        torch.compiler.reset()
+        config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(patch(in_type(TESTERS["llama"].eager_model(), torch.bfloat16)), config).train()
+        batch = inputs("dense", [9, 9])
+        loss = torch.compile(model, backend="aot_eager", fullgraph=True)(**batch).loss
+        torch.testing.assert_close(loss, model(**batch).loss, rtol=torch.finfo(torch.bfloat16).eps, atol=0)
+
     @parameterized.expand(
         [
             *itertools.product(TESTERS, ("dense", "padded", "packed"), [False]),

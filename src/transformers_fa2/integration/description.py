@@ -9,6 +9,7 @@ from ..fp8 import Fp8Linear
 from ..generation import choose_route, graphs_of
 from ..models import Backbone, FlashAttention2
 from ..models.attention import fp8_cache_scales
+from ..models.lora import is_lora, why_peft_runs
 from ..models.settings import is_flash, settings_of
 from ..ops.attention import Traits, explain
 from ..ops.backends import HALF_TYPES, BackendUnavailableError
@@ -77,6 +78,9 @@ def _training_lines(
     except BackendUnavailableError:
         is_fused = False  # the lines on attention tell why
     yield "  norms, RoPE, activation and loss: " + ("fused Triton kernels, in plain modules" if is_fused else "torch")
+    if reasons := [why_peft_runs(it, device, dtype, settings.backend) for it in backbone.modules() if is_lora(it)]:
+        reason = next(filter(None, reasons), None)
+        yield f"  LoRA: PEFT's own forward, because {reason}" if reason else "  LoRA: two 16-bit products a layer"
     for owner in model.modules():
         if isinstance(owner, attention.stock_name("{}ForCausalLM")) and owner.base_model is backbone:
             reason = why_stock_head(owner, attention)

@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput
 
 from ..compat import CACHE, continuous_cache, kept_columns
 from ..models import Backbone, FlashAttention2
-from ..models.plain import has_class_forward, has_hooks, is_library_code, why_not_plain
+from ..models.plain import has_class_forward, has_hooks, is_library_code, why_not_plain, why_not_replaceable
 from ..models.plan import make_plan
 from ..models.settings import settings_of
 from ..ops.loss import cross_entropy, head_cross_entropy
@@ -52,7 +52,7 @@ def why_stock_head(model: PreTrainedModel, attention: type[FlashAttention2]) -> 
 
 def why_no_fused_loss(model: PreTrainedModel, attention: type[FlashAttention2]) -> str | None:
     """Why the head cannot be called on one part of the tokens after another, or None."""
-    return why_stock_head(model, attention) or why_not_plain(model.lm_head.named_modules(prefix="lm_head"), False)
+    return why_stock_head(model, attention) or why_not_replaceable(model.lm_head, "lm_head")
 
 
 def _sequence_classifier(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:

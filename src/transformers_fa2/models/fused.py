@@ -13,7 +13,8 @@ from ..ops.activation import fused_activation
 from ..ops.fusing import can_fuse
 from ..ops.norm import fused_norm
 from .attention import LayerParts
-from .plain import has_library_forward, why_not_plain
+from .lora import project
+from .plain import has_library_forward, why_not_plain, why_not_replaceable
 from .settings import is_flash, settings_of
 
 # The decoder's config, which may be shared, and switched through another model.
@@ -96,15 +97,16 @@ class FusedMLP(Fused):
     def fused_forward(self, x: Tensor) -> Tensor | None:
         activation = getattr(self, self.parts.activation)
         name = ACTIVATIONS.get(type(activation).__name__)
-        if name is None or why_not_plain([(self.parts.activation, activation)]):
+        if name is None or why_not_replaceable(activation, self.parts.activation):
             return None
+        backend = settings_of(self).backend
         projections = [getattr(self, projection) for projection in self.parts.mlp_inputs]
         is_unseen = not why_not_plain(entry for projection in projections for entry in projection.named_modules())
-        first, *up = (projection(x) for projection in projections)
+        first, *up = (project(projection, x, backend) for projection in projections)
         are_alike = all((it.shape, it.dtype) == (first.shape, first.dtype) for it in up)
-        if are_alike and can_fuse(settings_of(self).backend, first, *up):
+        if are_alike and can_fuse(backend, first, *up):
             output = fused_activation(name, first, *up, consume=is_unseen and all(it is not x for it in (first, *up)))
         else:
             output = activation(first) * up[0] if up else activation(first)
         del first, up
-        return getattr(self, self.parts.mlp_output)(output)
+        return project(getattr(self, self.parts.mlp_output), output, backend)

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
-
-from .attention import FlashAttention2
 
 # Modules whose classes all work token by token, or only hold other modules.
 _PLAIN_CLASS_HOMES = frozenset(
@@ -33,6 +32,7 @@ _LIBRARIES = frozenset({"bitsandbytes", "kernels", "peft", "torch", "transformer
 _RECORDING_HOMES = ("transformers.utils.output_capturing",)
 # Hooks from these place or shard tensors, whatever their shape.
 _LIBRARY_HOOK_HOMES = ("accelerate.", "torch.distributed.", "transformers.distributed.", *_RECORDING_HOMES)
+_VERDICT_ATTRIBUTE = "_fa2_verdict"
 
 
 def why_not_plain(modules: Iterable[tuple[str, nn.Module]], called: bool = True) -> str | None:
@@ -69,6 +69,19 @@ def why_not_plain(modules: Iterable[tuple[str, nn.Module]], called: bool = True)
     return None
 
 
+def why_not_replaceable(module: nn.Module, name: str) -> str | None:
+    """Why the package's code cannot run in place of a call to this module, or None.
+
+    Gradient checkpointing repeats the call in the backward pass, and needs the same answer even if a hook has gone.
+    """
+    if torch.compiler.is_compiling():
+        return why_not_plain(module.named_modules(prefix=name), called=False)
+    if torch._C._current_graph_task_id() == -1 or _VERDICT_ATTRIBUTE not in module.__dict__:
+        # In a tuple, which a captured graph's fingerprint passes over.
+        module.__dict__[_VERDICT_ATTRIBUTE] = (why_not_plain(module.named_modules(prefix=name), called=False),)
+    return module.__dict__[_VERDICT_ATTRIBUTE][0]
+
+
 def has_hooks(module: nn.Module, allowed_homes: tuple[str, ...] = _LIBRARY_HOOK_HOMES) -> bool:
     kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return any(kinds) and not all(_is_from(hook, allowed_homes) for hooks in kinds for hook in hooks.values())
@@ -90,6 +103,8 @@ def has_library_forward(cls: type) -> bool:
 
 
 def _is_plain_class(cls: type) -> bool:
+    from . import ATTENTION_CLASSES  # those classes import this file
+
     if cls.__bases__[0].__name__ == "FSDPModule":  # `fully_shard` derives a class from each one that it wraps
         cls = cls.__bases__[1]
     home = cls.__module__
@@ -97,7 +112,7 @@ def _is_plain_class(cls: type) -> bool:
         cls in _PLAIN_CLASSES
         or home.startswith("transformers_fa2.")
         or home in _PLAIN_CLASS_HOMES
-        or any(home == attention.stock_class.__module__ for attention in FlashAttention2.__subclasses__())
+        or any(home == attention.stock_class.__module__ for attention in ATTENTION_CLASSES.values())
         or (home, cls.__name__) in _PLAIN_CLASS_NAMES
     )
 
