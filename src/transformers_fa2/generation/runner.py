@@ -11,7 +11,7 @@ from ..cache.pages import Counts
 from ..models import Backbone, FlashAttention2
 from ..models.attention import fp8_cache_scales
 from ..models.paged import PagedAttention
-from ..models.plan import PLAN, Plan, Sealed
+from ..models.plan import Plan
 from ..models.settings import has_moving_frequencies
 from ..ops.transfer import upload
 from ..padding import Batch
@@ -19,6 +19,7 @@ from .descriptor import Descriptor
 from .fingerprint import Fingerprint, fingerprint
 from .graphs import Graph, bucket, graphs_of
 from .route import Route, choose_route
+from .unfused import run_unfused
 
 # Rows share a chunk up to the first size, which is ample for the matrix units. One row stays whole up to the second,
 # since attention is fastest when it needs nothing from the cache.
@@ -110,9 +111,7 @@ class Runner:
         if route.why_not_fused:
             hidden, cos, sin = (tensor[None] for tensor in self._embed(tokens, positions))
             plan = Plan(Batch(1, len(tokens)), None, store.reach, flat=True, paged=PagedAttention(store, step))
-            for layer in backbone.layers[:layers]:
-                hidden = layer(hidden, attention_mask=None, position_embeddings=(cos, sin), **{PLAN: Sealed(plan)})
-            return getattr(backbone, self.attention.layer_parts.final_norm)(hidden[0])
+            return run_unfused(backbone, hidden, (cos, sin), plan)[0]
 
         if not self.has_prefilled:
             heads, weight = (self._kv_heads, backbone.layers[0].self_attn.head_dim), backbone.embed_tokens.weight
