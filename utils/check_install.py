@@ -37,7 +37,8 @@ FINETUNE = "bench", "finetune", *ROWS, "--attention", "ours", "--base", "16-bit"
 
 def run(*command, folder, expected="", may_fail=False):
     """With no GPU, and nothing of the checkout on the path."""
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    dropped = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"
+    environment = {name: value for name, value in os.environ.items() if name not in dropped}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONUTF8": "1"}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, encoding="utf-8")
     output = result.stdout + result.stderr
@@ -51,16 +52,19 @@ def check(requirement, torch, has_triton):
     with tempfile.TemporaryDirectory() as folder:
         venv.create(Path(folder, "env"), with_pip=True)
         python, command = (Path(folder, "env/bin", name) for name in ("python", "transformers-fa2"))
-        install = python, "-m", "pip", "install", "--quiet", "--no-compile"
-        run(*install, *[torch] * bool(torch), requirement, folder=folder)
-        if not has_triton:
-            run(python, "-m", "pip", "uninstall", "--yes", "triton", folder=folder)
+
+        def install(*requirements):
+            run(python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements, folder=folder)
+            if not has_triton:
+                run(python, "-m", "pip", "uninstall", "--yes", "triton", folder=folder)
+
+        install(*[torch] * bool(torch), requirement)
         example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
         run(python, "-c", example, folder=folder, expected=r"Gravity is \w+")
         run(python, "-c", TINY_MODEL, folder=folder)
         for arguments, expected in COMMANDS:
             run(command, *arguments, folder=folder, expected=expected, may_fail="attention" in arguments)
-        run(*install, f"transformers-fa2[finetune] @ {requirement}", folder=folder)
+        install(f"transformers-fa2[finetune] @ {requirement}")
         run(command, *FINETUNE, folder=folder, expected="real tokens/s")
         triton = r"triton: \d" if has_triton else "triton: not installed"
         facts = run(python, "-m", "transformers_fa2", "env", folder=folder, expected=triton)
