@@ -64,7 +64,7 @@ def check(requirement, torch, has_triton):
         run(python, "-c", TINY_MODEL, folder=folder)
         for arguments, expected in COMMANDS:
             run(command, *arguments, folder=folder, expected=expected, may_fail="attention" in arguments)
-        install(f"transformers-fa2[finetune] @ {requirement}")
+        install("transformers-fa2[finetune]")  # of the installed package
         run(command, *FINETUNE, folder=folder, expected="real tokens/s")
         triton = r"triton: \d" if has_triton else "triton: not installed"
         facts = run(python, "-m", "transformers_fa2", "env", folder=folder, expected=triton)

@@ -76,5 +76,5 @@ class BenchFinetuneTest(unittest.TestCase):
             (("--model", self.folder / "none"), "cannot load"),
         ):
             result = self.bench(*options)
-            self.assertEqual((result.exit_code, len(result.stderr.splitlines())), (1, 1))
+            self.assertEqual((result.exit_code, len(result.stderr.strip().splitlines())), (1, 1))
             self.assertIn(cause, result.stderr)
