@@ -1,4 +1,4 @@
-"""Draw docs/source/attention.png from the attention benchmark's committed data."""
+"""Draw the manual's plots from the benchmarks' committed data."""
 
 import json
 import re
@@ -6,13 +6,15 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from transformers_fa2.cli.bench.finetune_plot import draw
+
 MANUAL = Path(__file__).parents[1] / "docs/source"
 SHAPE = re.compile(r"\d+ x (\d+), 32/8/128")
 TOKENS = 16384
 STYLES = {"ours": "o-C3", "FA3": "s--C0", "cuDNN": "^--C2", "FA2": "v--C7"}
 
 
-def main():
+def attention():
     data = json.loads((MANUAL / "data/attention.json").read_text("utf-8"))
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, title in zip(figure.subplots(1, 2, sharey=True), ("Forward", "Forward plus backward"), strict=True):
@@ -31,5 +33,12 @@ def main():
     figure.savefig(MANUAL / "attention.png", dpi=110)
 
 
+def finetune():
+    data = json.loads((MANUAL / "data/finetune-13b.json").read_text("utf-8"))
+    ((title, rows),) = data["tables"].items()
+    draw(f"{title}, {data['environment']['device']}", rows, MANUAL / "finetune.png")
+
+
 if __name__ == "__main__":
-    main()
+    attention()
+    finetune()
