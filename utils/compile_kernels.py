@@ -14,7 +14,7 @@ import triton
 from offline import compiling_for, registers_and_stack
 
 from transformers_fa2 import kernels
-from transformers_fa2.kernels import tiles
+from transformers_fa2.kernels import Norm, tiles
 from transformers_fa2.kernels.activation import activation, activation_gradients
 from transformers_fa2.kernels.append import Fp8Cache, rotate_append
 from transformers_fa2.kernels.attention import Attention, strides
@@ -23,7 +23,7 @@ from transformers_fa2.kernels.fp8.decode import fp8_decode
 from transformers_fa2.kernels.fp8.pointwise import add_scaled, expand, quantize
 from transformers_fa2.kernels.hopper.attention import HopperAttention
 from transformers_fa2.kernels.linear import Scales, streamed_linear
-from transformers_fa2.kernels.norm import Norm, norm_gradients, normalize
+from transformers_fa2.kernels.norm import norm_gradients, normalize
 from transformers_fa2.kernels.rotary import rotate
 from transformers_fa2.kernels.softmax import log_sum_exp, logit_gradients
 

@@ -10,14 +10,15 @@ from parameterized import parameterized
 from tests.kernels.test_fused import randn
 from tests.testing_utils import DEVICE, HAS_TRITON, ON_GPU, assert_as_accurate, require_fp8_kernels, require_gpu
 from transformers_fa2.cache import PAGE_SIZE, Fp8Pool
-from transformers_fa2.ops.fp8 import FP8, fp8_linear, from_fp8, to_fp8
+from transformers_fa2.kernels import Norm
+from transformers_fa2.ops.fp8 import FP8, from_fp8, to_fp8
+from transformers_fa2.ops.fp8_linear import fp8_linear
 
 if HAS_TRITON:
     from transformers_fa2.kernels.append import Fp8Cache, rotate_append
     from transformers_fa2.kernels.fp8.decode import fp8_decode
     from transformers_fa2.kernels.fp8.pointwise import add_scaled, expand, quantize
     from transformers_fa2.kernels.linear import Scales, streamed_linear
-    from transformers_fa2.kernels.norm import Norm
     from transformers_fa2.kernels.tiles import streams_weights
 
 

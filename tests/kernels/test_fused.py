@@ -11,9 +11,9 @@ from tests.testing_utils import DEVICE, HAS_TRITON, assert_as_accurate, require_
 from transformers_fa2.ops.rotary import apply_rotary
 
 if HAS_TRITON:
+    from transformers_fa2.kernels import Norm
     from transformers_fa2.kernels.append import Fp8Cache, rotate_append
     from transformers_fa2.kernels.linear import streamed_linear
-    from transformers_fa2.kernels.norm import Norm
     from transformers_fa2.kernels.tiles import streams_weights
 
 

@@ -10,6 +10,7 @@ from parameterized import parameterized
 from transformers.activations import ACT2FN
 
 from tests.testing_utils import DEVICE, ON_GPU, assert_as_accurate, require_gpu, require_triton
+from transformers_fa2.kernels import Norm
 from transformers_fa2.models.fused import ACTIVATIONS
 from transformers_fa2.ops import activation
 from transformers_fa2.ops.loss import cross_entropy, head_cross_entropy
@@ -51,13 +52,13 @@ class FusedOpsTest(unittest.TestCase):
         x, weight, bias = randn(*shape, dtype=dtype) + 1, randn(size, dtype=dtype), randn(size, dtype=dtype)
         frozen = (1, 2) * is_frozen
         assert_matches(
-            lambda x, w: fused_norm(x, w, None, 1e-5, False, dtype),
+            lambda x, w: fused_norm(x, Norm(w, None, 1e-5, False), dtype),
             lambda x, w: F.rms_norm(x, (size,), w, 1e-5),
             *(x, weight),
             frozen=frozen,
         )
         assert_matches(
-            lambda x, w, b: fused_norm(x, w, b, 1e-5, True, dtype),
+            lambda x, w, b: fused_norm(x, Norm(w, b, 1e-5, True), dtype),
             lambda x, w, b: F.layer_norm(x, (size,), w, b),
             *(x, weight, bias),
             frozen=frozen,
@@ -67,7 +68,7 @@ class FusedOpsTest(unittest.TestCase):
     def test_a_norms_weight_gradient_sums_many_rows_and_repeats(self):
         x, weight, grad = randn(9001, 5120), randn(5120).float().requires_grad_(), randn(9001, 5120).float()
         first, second = (
-            torch.autograd.grad(fused_norm(x, weight, None, 1e-5, False, torch.float32), weight, grad)[0]
+            torch.autograd.grad(fused_norm(x, Norm(weight, None, 1e-5, False), torch.float32), weight, grad)[0]
             for _ in range(2)
         )
         self.assertTrue(torch.equal(first, second))
@@ -111,7 +112,7 @@ class FusedOpsTest(unittest.TestCase):
     def test_a_second_derivative_raises(self):
         x, targets = randn(2, 16).requires_grad_(), torch.tensor([1, 2], device=DEVICE)
         for out in (
-            fused_norm(x, x[0], None, 1e-5, False, x.dtype),
+            fused_norm(x, Norm(x[0], None, 1e-5, False), x.dtype),
             fused_activation("silu", x.clone()),
             cross_entropy(x, targets, -100, "triton"),
         ):
@@ -124,7 +125,7 @@ class FusedOpsTest(unittest.TestCase):
         x[-2:] = randn(2, 4096)
         targets, tables = torch.full((len(x),), 7, device=DEVICE), x[None, :, :128].contiguous()
         for function in (
-            lambda x: fused_norm(x, tables.new_ones(4096), None, 1e-5, True, x.dtype),
+            lambda x: fused_norm(x, Norm(tables.new_ones(4096), None, 1e-5, True), x.dtype),
             lambda x: fused_activation("silu", x.clone()),
             lambda x: apply_rotary((x.view(1, -1, 32, 128),), *[tables[:, -len(x) :]] * 2, "triton")[0].view_as(x),
             lambda x: cross_entropy(x, targets[: len(x)], -100, "triton"),

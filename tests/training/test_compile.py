@@ -10,7 +10,7 @@ from parameterized import parameterized
 from tests.model_tester import in_type, random_ids, tensor
 from tests.testing_utils import require_gpu
 from tests.training.common import TESTERS
-from transformers_fa2 import patch
+from transformers_fa2 import fp8, patch
 
 
 def inputs(layout, lengths):
@@ -25,7 +25,48 @@ def inputs(layout, lengths):
     return {"input_ids": input_ids, "labels": input_ids, "use_cache": False, **more}
 
 
+def lora_over_fp8(model_type):
+    """With checkpointing, and trained biases. On this back end the norms round alike, compiled or not."""
+    model = patch(in_type(TESTERS[model_type].eager_model(), torch.bfloat16), backend="torch")
+    fp8.quantize(model, kv_cache=False)
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, bias="all")
+    model = peft.get_peft_model(model, config).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def bytes_kept_for_backward(model, batch):
+    """Of all but the model's own tensors. Also the loss."""
+    kept = {}
+
+    def note(saved):
+        kept[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        loss = model(**batch).loss
+    own = {it.untyped_storage().data_ptr() for it in model.state_dict().values()}
+    return sum(size for address, size in kept.items() if address not in own), loss
+
+
 class CompileTest(unittest.TestCase):
+    @parameterized.expand(["llama", "phi"])
+    def test_checkpointing_over_fp8_keeps_no_more_when_compiled(self, model_type):
+        torch.compiler.reset()
+        model, reference, batch = lora_over_fp8(model_type), lora_over_fp8(model_type), inputs("dense", [20] * 32)
+        layers = model.get_base_model().model.layers
+        for index, layer in enumerate(layers):
+            layers[index] = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        (kept, loss), (allowed, expected) = (bytes_kept_for_backward(it, batch) for it in (model, reference))
+        self.assertLess(kept - allowed, batch["input_ids"].numel() * model.config.hidden_size * model.dtype.itemsize)
+
+        (loss + expected).backward()
+        gradients = [
+            torch.cat([p.grad.flatten() for p in it.parameters() if p.requires_grad]) for it in (model, reference)
+        ]
+        self.assertLess((gradients[0] - gradients[1]).norm() / gradients[1].norm(), 4 * torch.finfo(model.dtype).eps)
+
     @require_gpu
     def test_lora_in_bf16_is_one_graph(self):
         torch.compiler.reset()

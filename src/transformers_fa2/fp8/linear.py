@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..models.classes import change_class
-from ..ops.fp8 import FP8, fp8_linear
+from ..ops.fp8 import FP8
+from ..ops.fp8_linear import fp8_linear
 
 
 class Fp8Linear(nn.Linear):

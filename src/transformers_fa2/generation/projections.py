@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from ..fp8 import Fp8Linear
+from ..kernels import Norm
 from ..kernels import activation as activation_kernels
 from ..kernels import norm as norm_kernels
 from ..kernels.fp8.pointwise import add_scaled, quantize
 from ..kernels.linear import Scales, streamed_linear
-from ..kernels.norm import Norm
 from ..kernels.tiles import streams_weights
-from ..models.classes import stock_class_of
-from ..models.fused import ACTIVATIONS
+from ..models.fused import ACTIVATIONS, FusedNorm
+from ..models.lora import call_linear
 from ..ops.fp8 import fits_fp8_units, has_fp8_units, multiply
 
 # Up to here cuBLAS's FP8 product, which splits the inputs, beats the one that applies a scale a row.
@@ -46,13 +46,7 @@ def _has_plain_weight(module: Any, like: Tensor) -> bool:
 
 def as_norm(module: Any, like: Tensor) -> Norm | None:
     """What the kernels need of a norm that they can compute."""
-    if not _has_plain_weight(module, like):
-        return None
-    if hasattr(module, "variance_epsilon"):
-        return Norm(module.weight, None, module.variance_epsilon, centered=False)
-    if stock_class_of(module) is nn.LayerNorm:
-        return Norm(module.weight, module.bias, module.eps, centered=True)
-    return None
+    return module.as_norm() if isinstance(module, FusedNorm) and _has_plain_weight(module, like) else None
 
 
 def normalize(module: Any, x: Tensor) -> Tensor:
@@ -96,7 +90,7 @@ def project(
         x = _evaluated(x, norm)
         if add_to is not None and is_plain and first.bias is None:
             return [add_to.addmm_(x, first.weight.T)]
-        outputs = [linear(x).to(x.dtype) for linear in linears]
+        outputs = [call_linear(linear, x, "triton").to(x.dtype) for linear in linears]
     if name is not None:
         return [Activated(name, *outputs)]
     if activation is not None:

@@ -14,6 +14,12 @@ def ignored_label(kwargs: dict[str, Any]) -> int:
     return kwargs.get("ignore_index", -100)
 
 
+def _given(kwargs: dict[str, Any]) -> tuple[str, Tensor]:
+    """The argument that holds the targets. As in stock, `shift_labels` comes first."""
+    name = "labels" if kwargs.get("shift_labels") is None else "shift_labels"
+    return name, kwargs[name]
+
+
 def dropped_terms(documents: Tensor) -> Tensor:
     """`(rows, columns)`: the predictions made at padding, and those whose target is a token of another document."""
     following = F.pad(documents[:, 1:], (0, 1), value=-1)
@@ -22,15 +28,16 @@ def dropped_terms(documents: Tensor) -> Tensor:
 
 def drop_loss_terms(documents: Tensor, kwargs: dict[str, Any]) -> None:
     """Edit copies of the labels, so that the rule holds under any `loss_function`."""
-    labels, targets = kwargs["labels"], kwargs.get("shift_labels")
-    dropped = upload(dropped_terms(documents), (labels if targets is None else targets).device)
-    if targets is not None:
+    name, labels = _given(kwargs)
+    dropped = upload(dropped_terms(documents), labels.device)
+    if name == "shift_labels":
         dropped = kept_columns(dropped[..., None], kwargs.get("logits_to_keep", 0))
-        _check_labels("shift_labels", targets, dropped.shape[:-1], targets.numel() == dropped.numel())
-        kwargs["shift_labels"] = targets.masked_fill(dropped.reshape(targets.shape), ignored_label(kwargs))
+        _check_labels(name, labels, dropped.shape[:-1], labels.numel() == dropped.numel())
+        dropped = dropped.reshape(labels.shape)
     else:
-        _check_labels("labels", labels, dropped.shape, labels.shape == dropped.shape)
-        kwargs["labels"] = labels.masked_fill(F.pad(dropped[:, :-1], (1, 0)), ignored_label(kwargs))
+        _check_labels(name, labels, dropped.shape, labels.shape == dropped.shape)
+        dropped = F.pad(dropped[:, :-1], (1, 0))
+    kwargs[name] = labels.masked_fill(dropped, ignored_label(kwargs))
     kwargs["num_items_in_batch"] = term_count(kwargs)
 
 
@@ -38,14 +45,14 @@ def term_count(kwargs: dict[str, Any]) -> Tensor | int:
     """What the sum is divided by. It gives the same mean as stock's, but 0 and not NaN where no term is left."""
     if kwargs.get("num_items_in_batch") is not None:
         return kwargs["num_items_in_batch"]
-    targets = kwargs["labels"][..., 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
+    name, labels = _given(kwargs)
+    targets = labels[..., 1:] if name == "labels" else labels
     return (targets != ignored_label(kwargs)).sum().clamp(min=1)
 
 
 def targets_of(kwargs: dict[str, Any], shape: tuple[int, ...]) -> Tensor:
     """The target of each prediction, where those have this shape."""
-    name = "labels" if kwargs.get("shift_labels") is None else "shift_labels"
-    targets = kwargs[name]
+    name, targets = _given(kwargs)
     _check_labels(name, targets, shape, targets.numel() == math.prod(shape))
     if targets.is_floating_point():
         raise ValueError(f"{name} must hold token ids, but is in {targets.dtype}.")

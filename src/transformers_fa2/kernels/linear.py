@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import Norm
 from .activation import activate
 from .chaining import chain, join_chain, power_of_two
 from .fp8 import FAST_SUM_INPUTS
-from .norm import Norm
 from .tiles import linear_tile
 
 _FAST_SUM_INPUTS = tl.constexpr(FAST_SUM_INPUTS)

@@ -1,24 +1,16 @@
 """RMSNorm and LayerNorm over the last dimension. Each kernel reads its inputs once, and works in fp32."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import Norm
 from .chaining import chain, join_chain, launch, power_of_two
 from .devices import multiprocessors
 
 # A program takes as many narrow rows, such as heads, as make up this many elements.
 LEAST_TILE = 1024
-
-
-class Norm(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    eps: float
-    centered: bool  # LayerNorm, and otherwise RMSNorm
 
 
 @triton.jit

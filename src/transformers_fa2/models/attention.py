@@ -15,7 +15,7 @@ from ..ops.attention import Options, Problem, attend
 from ..ops.backends import HALF_TYPES
 from ..ops.fp8 import rounded
 from ..ops.rotary import apply_rotary
-from .lora import project
+from .lora import call_linear
 from .masked import masked_attention
 from .plan import PLAN, Plan, is_explicit, make_plan, reach_of, wants_weights
 from .settings import is_flash, settings_of
@@ -96,7 +96,7 @@ class FlashAttention2(nn.Module):
     ) -> AttentionOutput:
         backend = settings_of(self).backend
         query, key, value = self.split_heads(
-            *(project(getattr(self, name), hidden_states, backend) for name in self.input_projections)
+            *(call_linear(getattr(self, name), hidden_states, backend) for name in self.input_projections)
         )
         query, key = apply_rotary(self.normalize_heads(query, key), *position_embeddings, backend)
         states = self._in_one_type(query, key, value)
@@ -108,7 +108,7 @@ class FlashAttention2(nn.Module):
             output, weights = self._attend_continuously(*states, kwargs), None
         if output.dtype != hidden_states.dtype and not torch.is_autocast_enabled(output.device.type):
             output = output.to(hidden_states.dtype)
-        return project(getattr(self, self.output_projection), output.flatten(-2), backend), weights
+        return call_linear(getattr(self, self.output_projection), output.flatten(-2), backend), weights
 
     def _cache_and_attend(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, kwargs: dict[str, Any]

@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ..kernels import Norm
 from ..ops.activation import fused_activation
 from ..ops.fusing import can_fuse
 from ..ops.norm import fused_norm
 from .attention import LayerParts
-from .lora import project
+from .lora import call_linear
 from .plain import has_library_forward, why_not_plain, why_not_replaceable
 from .settings import is_flash, settings_of
 
@@ -60,29 +61,43 @@ class Fused(nn.Module):
         raise NotImplementedError
 
 
-class FusedRMSNorm(Fused):
-    """For a norm of Llama's form."""
+class FusedNorm(Fused):
+    weight: nn.Parameter
 
-    weight: Tensor
-    variance_epsilon: float
+    def as_norm(self) -> Norm:
+        raise NotImplementedError
+
+    def output_dtype(self, x: Tensor) -> torch.dtype:
+        """That of the stock `forward`."""
+        raise NotImplementedError
 
     def fused_forward(self, x: Tensor) -> Tensor | None:
-        if self.weight.shape != x.shape[-1:] or self.weight.dtype == torch.float64:
+        if self.weight is None or self.weight.shape != x.shape[-1:] or self.weight.dtype == torch.float64:
             return None
-        dtype = torch.promote_types(x.dtype, self.weight.dtype)
-        return fused_norm(x, self.weight, None, self.variance_epsilon, False, dtype)
+        return fused_norm(x, self.as_norm(), self.output_dtype(x))
 
 
-class FusedLayerNorm(Fused):
-    weight: nn.Parameter
+class FusedRMSNorm(FusedNorm):
+    """For a norm of Llama's form."""
+
+    variance_epsilon: float
+
+    def as_norm(self) -> Norm:
+        return Norm(self.weight, None, self.variance_epsilon, centered=False)
+
+    def output_dtype(self, x: Tensor) -> torch.dtype:
+        return torch.promote_types(x.dtype, self.weight.dtype)
+
+
+class FusedLayerNorm(FusedNorm):
     bias: nn.Parameter
     eps: float
 
-    def fused_forward(self, x: Tensor) -> Tensor | None:
-        if self.weight is None or self.weight.shape != x.shape[-1:]:
-            return None
-        dtype = torch.float32 if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype  # as torch's own
-        return fused_norm(x, self.weight, self.bias, self.eps, True, dtype)
+    def as_norm(self) -> Norm:
+        return Norm(self.weight, self.bias, self.eps, centered=True)
+
+    def output_dtype(self, x: Tensor) -> torch.dtype:
+        return torch.float32 if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype
 
 
 class LayerNorm(FusedLayerNorm, nn.LayerNorm):
@@ -102,11 +117,11 @@ class FusedMLP(Fused):
         backend = settings_of(self).backend
         projections = [getattr(self, projection) for projection in self.parts.mlp_inputs]
         is_unseen = not why_not_plain(entry for projection in projections for entry in projection.named_modules())
-        first, *up = (project(projection, x, backend) for projection in projections)
+        first, *up = (call_linear(projection, x, backend) for projection in projections)
         are_alike = all((it.shape, it.dtype) == (first.shape, first.dtype) for it in up)
         if are_alike and can_fuse(backend, first, *up):
             output = fused_activation(name, first, *up, consume=is_unseen and all(it is not x for it in (first, *up)))
         else:
             output = activation(first) * up[0] if up else activation(first)
         del first, up
-        return project(getattr(self, self.parts.mlp_output), output, backend)
+        return call_linear(getattr(self, self.parts.mlp_output), output, backend)

@@ -29,7 +29,7 @@ def is_lora(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) in _LAYERS
 
 
-def project(linear: Any, x: Tensor, backend: str) -> Tensor:
+def call_linear(linear: Any, x: Tensor, backend: str) -> Tensor:
     """`linear(x)`, for any module."""
     if not is_lora(linear) or why_peft_runs(linear, x.device, x.dtype, backend):
         return linear(x)
@@ -43,7 +43,7 @@ def project(linear: Any, x: Tensor, backend: str) -> Tensor:
 
 
 def why_peft_runs(layer: Any, device: torch.device, dtype: torch.dtype, backend: str) -> str | None:
-    """Why `project` calls this LoRA layer for an input of this type, or None."""
+    """Why `call_linear` calls this LoRA layer for an input of this type, or None."""
     if backend != "triton" and (backend != "auto" or device.type != "cuda"):
         return "the triton back end is not in use"
     if not _is_known_release() or "lora_variant" not in layer.__dict__:

@@ -4,16 +4,13 @@ A tensor is held as e4m3 codes times fp32 scales. A scale is static, or comes fr
 dimension. A value beyond its scale's range saturates. Gradients pass through the rounding as if it were not there.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.devices import capability
 from ..kernels.fp8 import FAST_SUM_INPUTS, LARGEST, LEAST_SCALE
-from .backends import HALF_TYPES, without_autocast
-from .fusing import can_fuse
+from .backends import HALF_TYPES
 
 FP8 = torch.float8_e4m3fn
 
@@ -58,49 +55,3 @@ def multiply(
             codes, weight.T, scales, weight_scale.view(1, -1), bias, out_dtype=dtype, use_fast_accum=is_short
         )
     return F.linear(from_fp8(codes, scales, dtype), from_fp8(weight, weight_scale, dtype), bias)
-
-
-def _input_codes(x: Tensor, static: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`to_fp8` for `(tokens, inputs)`, contiguous, and in one pass where the kernel can run."""
-    if has_fp8_units(x.device) and can_fuse("auto", x, static):
-        from ..kernels.fp8.pointwise import quantize
-
-        return quantize(x, static)
-    codes, scales = to_fp8(x, static)
-    return codes.contiguous(), scales.contiguous()
-
-
-def _expanded(weight: Tensor, weight_scale: Tensor, like: Tensor) -> Tensor:
-    """`from_fp8` in the type of `like`, and in one pass where the kernel can run."""
-    if has_fp8_units(like.device) and can_fuse("auto", like, weight, weight_scale):
-        from ..kernels.fp8.pointwise import expand
-
-        return expand(weight, weight_scale, like.dtype)
-    return from_fp8(weight, weight_scale, like.dtype)
-
-
-class _Linear(torch.autograd.Function):
-    """The backward pass expands the weight for a moment, and multiplies in the gradient's own type."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, static: Tensor | None
-    ) -> Tensor:
-        ctx.frozen = weight, weight_scale  # to save them would make gradient checkpointing repeat a last product
-        with without_autocast(x.device):
-            out = multiply(_input_codes(x.reshape(-1, x.shape[-1]), static), weight, weight_scale, bias, x.dtype)
-        return out.view(*x.shape[:-1], len(weight)).detach()  # autograd forbids writing to a function's view
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        weight, weight_scale = ctx.frozen
-        grad_x = grad_out @ _expanded(weight, weight_scale, grad_out) if ctx.needs_input_grad[0] else None
-        grad_bias = grad_out.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[3] else None
-        return grad_x, None, None, grad_bias, None
-
-
-def fp8_linear(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, static: Tensor | None) -> Tensor:
-    """`F.linear` with the input rounded to FP8, for e4m3 weights with `(outputs, 1)` scales."""
-    if torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-    return _Linear.apply(x, weight, weight_scale, bias, static)

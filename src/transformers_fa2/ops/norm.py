@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels import Norm
 from .fusing import check_first_order
 
 
-def fused_norm(
-    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool, dtype: torch.dtype
-) -> Tensor:
+def fused_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
     """Over the last dimension, with a result in `dtype`. Only the input is kept for the backward pass."""
+    weight, bias, eps, centered = norm
     return _Norm.apply(x, weight.contiguous(), None if bias is None else bias.contiguous(), eps, centered, dtype)
 
 
@@ -20,7 +20,7 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool, dtype: torch.dtype
     ) -> Tensor:
-        from ..kernels.norm import Norm, normalize
+        from ..kernels.norm import normalize
 
         ctx.save_for_backward(x, weight)
         ctx.settings = eps, centered
@@ -28,7 +28,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        from ..kernels.norm import Norm, norm_gradients
+        from ..kernels.norm import norm_gradients
 
         check_first_order()
         x, weight = ctx.saved_tensors

@@ -151,7 +151,7 @@ def _compiling(model: Any, compiled: bool) -> Iterator[None]:
     try:
         if compiled:
             model.base_model.layers = type(layers)(map(torch.compile, layers))
-        # Without this, a layer that changes any state inside its checkpoint, as bitsandbytes does, is not compiled.
+        # Without this, a layer that changes any state inside its checkpoint is not compiled.
         with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
             yield
     finally:

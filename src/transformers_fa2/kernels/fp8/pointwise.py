@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import Norm
 from ..activation import activate
 from ..chaining import chain, join_chain, launch, power_of_two
-from ..norm import Norm, standardized, warps_for
+from ..norm import standardized, warps_for
 from .rounding import scale_for, to_codes
 
 BLOCK_CHANNELS = 1024
