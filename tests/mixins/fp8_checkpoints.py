@@ -254,6 +254,20 @@ class Fp8CheckpointTesterMixin:
         with self.assertRaisesRegex(ValueError, "q_scale"):
             self.load_fp8(folder)
 
+    @require_compressed_tensors
+    def test_fp8_checkpoint_with_only_its_inputs_quantized_takes_the_stock_route(self):
+        model, folder = self.tester.eager_model(), self.enterContext(tempfile.TemporaryDirectory())
+        inputs = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+        model.config.quantization_config = {
+            "quant_method": "compressed-tensors",
+            "format": "dense",
+            "quantization_status": "frozen",
+            "config_groups": {"group_0": {"targets": ["Linear"], "input_activations": inputs}},
+            "ignore": ["lm_head"],
+        }
+        model.save_pretrained(folder)
+        self.assert_same_fp8_logits(self.load_fp8(folder), AutoModelForCausalLM.from_pretrained(folder).to(DEVICE))
+
     def test_fp8_checkpoint_with_a_group_size_of_minus_one(self):
         model, folder = self.fp8_folder(False)
         settings = json.loads((folder / "config.json").read_text())
