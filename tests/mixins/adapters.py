@@ -201,7 +201,9 @@ class AdapterTesterMixin:
     @parameterized.expand([("load_in_4bit",), ("load_in_8bit",)])
     @require_bitsandbytes
     def test_fp32_norms_over_a_quantized_base(self, option):
-        eager = self.tester.eager_model()
+        # On a CPU with AVX-512 BF16, bitsandbytes needs each row of a 4-bit weight to be whole blocks of 64.
+        sizes = {"intermediate_size": 128} if DEVICE.type == "cpu" else {}
+        eager = self.tester.eager_model(**sizes)
         with tempfile.TemporaryDirectory() as folder:
             eager.save_pretrained(folder)
             settings = {"quantization_config": BitsAndBytesConfig(**{option: True}), "device_map": DEVICE}
