@@ -63,7 +63,6 @@ quality: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python utils/check_imports.py
-	$(BIN)/python utils/check_skips.py
 	$(BIN)/python utils/check_docs.py
 
 docs: $(VENV)/installed

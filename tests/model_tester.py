@@ -32,6 +32,10 @@ class ModelTester:
     lora_targets = ["q_proj", "k_proj", "v_proj"]
     stock_rounds_cache = True  # whether the compressed-tensors package finds the attention modules
 
+    def window(self, size):
+        """The settings for a sliding window, or none if the architecture has no window."""
+        return {"sliding_window": size} if "sliding_window" in self.settings else {}
+
     def config(self, **changes):
         settings = {
             "vocab_size": VOCAB_SIZE,

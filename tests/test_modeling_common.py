@@ -1,4 +1,8 @@
-"""The mixins that every architecture's tests are made of. Each needs a `tester`, a `backend` and a `dtype`."""
+"""The mixins that the families' tests are made of. Each needs a `tester`, a `backend` and a `dtype`.
+
+`ParityTesterMixin` is short, and every family runs it. `BehaviourTesterMixin` tests what all families share, so Llama
+runs it for all of them. With `RUN_SLOW=1` every family does.
+"""
 
 import itertools
 
@@ -11,14 +15,13 @@ from tests.mixins.caches import CacheTesterMixin
 from tests.mixins.fp8 import Fp8TesterMixin
 from tests.mixins.generation import GenerationTesterMixin
 from tests.mixins.graphs import GraphTesterMixin
-from tests.mixins.loading import LoadingTesterMixin
+from tests.mixins.loading import LoadingBehaviourMixin, LoadingParityMixin
+from tests.mixins.parity import ParityTesterMixin
 from tests.mixins.training import TrainingTesterMixin
 from tests.model_tester import LEFT, RIGHT, alone, random_ids, tensor
-from tests.testing_utils import DEVICE, ON_GPU, require_gpu, skip_in_reference_mode
+from tests.testing_utils import DEVICE, ON_GPU, RUN_SLOW, require_gpu, skip_in_reference_mode
 from transformers_fa2 import patch
 from transformers_fa2.compat import CACHE
-
-__all__ = ["LoadingTesterMixin", "ModelTesterMixin", "WindowTesterMixin"]
 
 HOLES = [[1, 0, 1, 1, 0, 1], [0, 0, 0, 0, 0, 0], [0, 1, 1, 0, 1, 0]]
 # A name, the right documents (0 is padding), and the model's keywords.
@@ -61,17 +64,6 @@ ROPE_TYPES = {
 class BatchTesterMixin:
     """Padded and packed batches against each document alone."""
 
-    def check_batch(self, models, documents, keywords, **kwargs):
-        input_ids = random_ids(len(documents), len(documents[0]))
-        inputs = {name: tensor(value) for name, value in keywords.items()}
-        output = models.ours(input_ids, **inputs, **kwargs)
-        self.assertTrue(output[0].isfinite().all())
-        positions = keywords.get("position_ids")
-        models.assert_matches(
-            output[0][tensor(documents) > 0], lambda m: alone(m, input_ids, documents, positions, **kwargs)
-        )
-        return output
-
     @parameterized.expand(BATCHES)
     def test_batch(self, _, documents, keywords):
         self.check_batch(self.models(), documents, keywords)
@@ -81,12 +73,6 @@ class BatchTesterMixin:
         models = self.models()
         patch(models.ours, backend=self.backend, keep_padding=True)
         self.check_batch(models, documents, keywords, use_cache=False)
-
-    def test_config_variants(self):
-        for name, changes in self.tester.variants.items():
-            with self.subTest(name):
-                self.check_generation(self.models(**changes), [[0, 1, 1], [1, 1, 1]], 2)
-                self.check_batch(self.models(**changes), [[0, 1, 1, 1, 2, 2]], {"attention_mask": [[0, 1, 1, 1, 2, 2]]})
 
     def rope_models(self, rope_type):
         rope = self.tester.config().rope_parameters | ROPE_TYPES[rope_type] | {"rope_type": rope_type}
@@ -180,15 +166,6 @@ class BatchTesterMixin:
         with self.assertRaisesRegex(ValueError, r"input_ids has shape \(32768, 16385\).*536,870,912 tokens"):
             self.models().ours(random_ids(1, 1).expand(2**15, 2**14 + 1))
 
-    def test_every_head(self):
-        input_ids, mask = random_ids(3, 6), tensor(RIGHT)
-        for name in self.tester.heads:
-            with self.subTest(name):
-                models = self.models(getattr(transformers, name), num_labels=16)
-                self.assertIsInstance(models.ours.base_model.layers[0].self_attn, self.tester.attention_class)
-                kept = slice(None) if "Sequence" in name else mask > 0
-                models.assert_same_as_stock(lambda m, kept=kept: m(input_ids * mask, mask)[0][kept])
-
     @parameterized.expand([("right", RIGHT), ("left", LEFT)])
     def test_pooling_with_another_pad_id(self, _, mask):
         models = self.models(transformers.AutoModelForSequenceClassification, num_labels=16)
@@ -259,7 +236,7 @@ class WindowTesterMixin:
         models, mask = self.windowed_models(), [[1] * 400]
         new_tokens = 300 if ON_GPU or self.dtype == torch.float32 else 3
         cache = self.check_generation(models, mask, new_tokens, prefill_chunk_size=150)[CACHE]
-        self.assertLessEqual(cache.store.capacity, 6)
+        self.assertLessEqual(cache.block_manager.capacity, 6)
         self.assertEqual(cache.layers[0].keys.shape[2], 3)
 
     def test_window_raises_where_the_cache_has_evicted_a_needed_token(self):
@@ -269,7 +246,8 @@ class WindowTesterMixin:
         self.check_steps(models, mask, [6, 1], self.cache("dynamic", models.ours.config))
 
 
-class ModelTesterMixin(
+class BehaviourTesterMixin(
+    ParityTesterMixin,
     BatchTesterMixin,
     TrainingTesterMixin,
     CacheTesterMixin,
@@ -278,5 +256,8 @@ class ModelTesterMixin(
     AdapterTesterMixin,
     Fp8TesterMixin,
 ):
-    def models(self, *args, **changes):
-        return self.tester.models(self.backend, self.dtype, *args, **changes)
+    pass
+
+
+ModelTesterMixin = BehaviourTesterMixin if RUN_SLOW else ParityTesterMixin
+LoadingTesterMixin = LoadingBehaviourMixin if RUN_SLOW else LoadingParityMixin

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from tests.checkpoints import PHI, SMOLLM2, TEXTS, smollm2_slice
-from tests.mixins.generation import DETAILS, logits_alone
+from tests.mixins.checks import DETAILS, logits_alone
 from tests.model_tester import Models, alone, next_token_terms, tensor
 from tests.testing_utils import DEVICE, ON_GPU, load_model, on_every_backend, require_hub, slow
 from transformers_fa2 import LlamaFlashAttention2

@@ -10,10 +10,11 @@ from parameterized import parameterized_class
 from transformers import AutoModelForCausalLM
 
 from transformers_fa2.kernels.devices import is_hopper
-from transformers_fa2.ops.backends import flash_attn_obstacle, triton_obstacle
-from transformers_fa2.ops.fp8 import has_fp8_units
+from transformers_fa2.ops.availability import flash_attn_obstacle, triton_obstacle
+from transformers_fa2.ops.fp8 import has_fp8_tensor_cores
 
 DEVICE = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
+RUN_SLOW = os.environ.get("RUN_SLOW") == "1"
 ON_GPU = DEVICE.type == "cuda"
 HAS_TRITON = triton_obstacle(DEVICE, torch.float16, 64) is None
 HAS_FLASH_ATTN = flash_attn_obstacle(DEVICE, torch.float16, 64) is None
@@ -23,12 +24,14 @@ require_hopper = unittest.skipUnless(is_hopper(DEVICE), "needs a Hopper GPU")
 require_two_gpus = unittest.skipUnless(torch.cuda.device_count() > 1, "needs two GPUs")
 require_triton = unittest.skipUnless(HAS_TRITON, "needs Triton")
 require_bitsandbytes = unittest.skipUnless(importlib.util.find_spec("bitsandbytes"), "needs bitsandbytes")
-require_fp8_kernels = unittest.skipUnless(HAS_TRITON and (not ON_GPU or has_fp8_units(DEVICE)), "needs FP8 units")
+require_fp8_kernels = unittest.skipUnless(
+    HAS_TRITON and (not ON_GPU or has_fp8_tensor_cores(DEVICE)), "needs FP8 units"
+)
 require_compressed_tensors = unittest.skipUnless(
     importlib.util.find_spec("compressed_tensors"), "needs compressed-tensors"
 )
 require_hub = unittest.skipIf(os.environ.get("HF_HUB_OFFLINE") == "1", "needs the Hub")
-slow = unittest.skipUnless(os.environ.get("RUN_SLOW") == "1", "slow: set RUN_SLOW=1")
+slow = unittest.skipUnless(RUN_SLOW, "slow: set RUN_SLOW=1")
 
 if HAS_FLASH_ATTN and not ON_GPU:
     # flash-attn's reference mode is plain torch, but its ops are registered for CUDA only.

@@ -21,6 +21,7 @@ LAYERS = [
     "padding",
     "ops",
     "kernels",
+    "integers",
 ]
 WITHOUT_TRANSFORMERS = {"padding", "ops", "kernels"}
 

@@ -15,18 +15,18 @@ import triton
 from offline import compiling_for, registers_and_stack
 
 from transformers_fa2 import kernels
-from transformers_fa2.kernels import Norm, tiles
+from transformers_fa2.kernels import Norm, configs
 from transformers_fa2.kernels.activation import activation, activation_gradients
 from transformers_fa2.kernels.append import Fp8Cache, rotate_append
-from transformers_fa2.kernels.attention import Attention, strides
-from transformers_fa2.kernels.decode import Keys, decode
+from transformers_fa2.kernels.attention.hopper.launcher import HopperAttention
+from transformers_fa2.kernels.attention.paged import Keys, decode
+from transformers_fa2.kernels.attention.portable import Attention, strides
+from transformers_fa2.kernels.cross_entropy import log_sum_exp, logit_gradients
 from transformers_fa2.kernels.fp8.decode import fp8_decode
 from transformers_fa2.kernels.fp8.pointwise import add_scaled, expand, quantize
-from transformers_fa2.kernels.hopper.attention import HopperAttention
 from transformers_fa2.kernels.linear import Scales, streamed_linear
 from transformers_fa2.kernels.norm import norm_gradients, normalize
 from transformers_fa2.kernels.rotary import rotate
-from transformers_fa2.kernels.softmax import log_sum_exp, logit_gradients
 
 # The most that one block may have, by compute capability.
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
@@ -42,7 +42,7 @@ def attention(head_dim, dtype, packed, dropout, launcher_class=Attention):
 
 
 def hopper_attention(head_dim, dtype, packed):
-    if tiles.is_hopper(torch.device("cpu")):
+    if configs.is_hopper(torch.device("cpu")):
         attention(head_dim, dtype, packed, False, HopperAttention)
 
 
@@ -54,15 +54,15 @@ def decoding(head_dim, dtype, queries, page_size, indirect):
 
 
 def fused_layer(tokens, dtype, has_biases):
-    tokens = tokens if tiles.streams_weights(torch.device("cpu"), tokens, [1024, 1024]) else 1
+    tokens = tokens if configs.streams_weights(torch.device("cpu"), tokens, [1024, 1024]) else 1
     x, weight = torch.zeros(tokens, 4096, dtype=dtype), torch.zeros(1024, 4096, dtype=dtype)
     bias = x[0] if has_biases else None
     norm = Norm(x[0], bias, 1e-5, has_biases)
     streamed_linear(x, [weight, weight[:256], weight[:256]], [bias] * 3, rms_norm=norm if tokens == 1 else None)
     streamed_linear(x, [weight] * 2, [bias] * 2, activation="silu")
     streamed_linear(x, [weight], [bias], add_to=x)
-    normalize(x, norm, dtype, chained=True)
-    activation("gelu" if has_biases else "gelu_tanh", x, x, overwrite=True, chained=True)
+    normalize(x, norm, dtype, pdl=True)
+    activation("gelu" if has_biases else "gelu_tanh", x, x, overwrite=True, pdl=True)
     states, addresses = x.view(tokens, 32, 128).split([16, 8, 8], dim=1), torch.zeros(2, dtype=torch.int64)
     rotate_append(states, (x[:, :64],) * 2, ((bias, bias),) * 2, 1e-5, (addresses, addresses), addresses, Fp8Cache())
 
@@ -79,7 +79,7 @@ def training_layer(size, dtype, name, is_trained):
 
 
 def fp8_layer(tokens, inputs, dtype, head_dim, is_static):
-    tokens = tokens if tiles.streams_weights(torch.device("cpu"), tokens, [1024, 1024], True) else 1
+    tokens = tokens if configs.streams_weights(torch.device("cpu"), tokens, [1024, 1024], True) else 1
     x, weight = torch.zeros(tokens, inputs, dtype=dtype), torch.zeros(1024, inputs, dtype=torch.float8_e4m3fn)
     weight_scale, static = torch.zeros(1024, 1), torch.zeros(1) if is_static else None
     quantize(x, static, activation="silu", up=x)

@@ -11,7 +11,7 @@ with naming_the_supported_range():
     from .integration import describe, install, patch, unpatch
     from .models import LlamaFlashAttention2, MistralFlashAttention2, PersimmonFlashAttention2, PhiFlashAttention2
     from .ops.attention import flash_attn_func, flash_attn_varlen_func
-    from .ops.backends import BackendUnavailableError
+    from .ops.availability import BackendUnavailableError
     from .ops.kvcache import flash_attn_with_kvcache
     from .padding import pad_input, unpad_input
 

@@ -38,7 +38,7 @@ def update_cache(
     return cache.update(keys, values, layer, **({"kwargs": kwargs} if CACHE == "cache" else {}))
 
 
-def empty_cache(cache: Cache) -> None:
+def reset_cache(cache: Cache) -> None:
     """In 5.17 `reset` fills a dynamic layer with zeros, and leaves its length."""
     cache.reset()
     for layer in cache.layers:

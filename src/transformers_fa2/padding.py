@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .ops.attention import Offsets, check_offsets
-from .ops.transfer import download, upload
+from .ops.host_copy import download, upload
 
 
 def unpad_input(

@@ -9,7 +9,7 @@ import torch
 from parameterized import parameterized
 from peft.utils.hotswap import prepare_model_for_compiled_hotswap
 
-from tests.mixins.generation import DETAILS
+from tests.mixins.checks import DETAILS
 from tests.mixins.graphs import add_hook, replace_weights
 from tests.model_tester import Models, random_ids
 from tests.testing_utils import DEVICE, HAS_TRITON, ON_GPU, require_gpu

@@ -18,10 +18,10 @@ from transformers_fa2.ops.fp8_linear import fp8_linear
 
 if HAS_TRITON:
     from transformers_fa2.kernels.append import Fp8Cache, rotate_append
+    from transformers_fa2.kernels.configs import streams_weights
     from transformers_fa2.kernels.fp8.decode import fp8_decode
     from transformers_fa2.kernels.fp8.pointwise import add_scaled, expand, quantize
     from transformers_fa2.kernels.linear import Scales, streamed_linear
-    from transformers_fa2.kernels.tiles import streams_weights
 
 
 def static_scale(value):
@@ -221,7 +221,7 @@ class CutlassProductTest(unittest.TestCase):
         torch.manual_seed(0)
         x, weight = to_fp8(randn(5, 32)), to_fp8(randn(16, 32))
         with (
-            mock.patch.object(fp8_ops, "has_fp8_units", return_value=True),
+            mock.patch.object(fp8_ops, "has_fp8_tensor_cores", return_value=True),
             mock.patch.object(torch, "_scaled_mm", cutlass_scaled_mm),
         ):
             out = fp8_ops.multiply(x, *weight, None, dtype)

@@ -13,8 +13,8 @@ from transformers_fa2.ops.rotary import apply_rotary
 if HAS_TRITON:
     from transformers_fa2.kernels import Norm
     from transformers_fa2.kernels.append import Fp8Cache, rotate_append
+    from transformers_fa2.kernels.configs import streams_weights
     from transformers_fa2.kernels.linear import streamed_linear
-    from transformers_fa2.kernels.tiles import streams_weights
 
 
 def randn(*shape, scale=1.0):

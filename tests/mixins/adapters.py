@@ -2,21 +2,16 @@
 
 import copy
 import functools
-import tempfile
 from unittest import mock
 
 import peft
 import torch
-from parameterized import parameterized
-from transformers import BitsAndBytesConfig
 from transformers.integrations.neftune import neftune_post_forward_hook
 
-from tests.model_tester import Models, alone, in_type, random_ids, tensor
-from tests.testing_utils import DEVICE, assert_as_accurate, load_model, require_bitsandbytes
+from tests.mixins.checks import LEFT
+from tests.model_tester import Models, in_type, random_ids, tensor
+from tests.testing_utils import DEVICE
 from transformers_fa2 import describe, patch
-from transformers_fa2.models import plan
-
-LEFT = [[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]]
 
 
 def steer(module, args, output):
@@ -43,13 +38,6 @@ class AdapterTesterMixin:
     def check_left_padded(self, models, **kwargs):
         input_ids, mask = random_ids(2, 5), tensor(LEFT)
         models.assert_same_as_stock(lambda m: m(input_ids=input_ids, attention_mask=mask, **kwargs).logits[mask > 0])
-
-    def lora_model(self, adapters=("default",), **settings):
-        settings = {"r": 4, "target_modules": self.tester.lora_targets, "init_lora_weights": False} | settings
-        model = peft.get_peft_model(self.tester.eager_model(), peft.LoraConfig(**settings), adapters[0])
-        for name in adapters[1:]:
-            model.add_adapter(name, peft.LoraConfig(**settings))
-        return model.eval()
 
     def rows_seen_by_the_mlp(self, model):
         with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
@@ -158,30 +146,10 @@ class AdapterTesterMixin:
             ).loss.backward()
         models.assert_gradients_match()
 
-    @property
-    def half(self):
-        return torch.bfloat16 if self.dtype == torch.float32 else self.dtype
-
-    def check_runs_in_half(self, ours, plain, exact):
-        input_ids, mask = random_ids(2, 5), tensor(LEFT)
-        with mock.patch.object(plan, "attend", wraps=plan.attend) as attend:
-            logits = patch(ours, backend=self.backend)(input_ids=input_ids, attention_mask=mask).logits[mask > 0]
-        self.assertEqual({state.dtype for call in attend.call_args_list for state in call.args[0][:3]}, {self.half})
-        assert_as_accurate(logits, alone(plain, input_ids, mask), alone(exact, input_ids, mask), 3)
-
     def test_autocast_over_fp32_weights(self):
         eager = self.tester.eager_model()
         with torch.autocast(DEVICE.type, self.half):
             self.check_runs_in_half(copy.deepcopy(eager), eager, in_type(eager, torch.float64))
-
-    def test_fp32_rotary_and_head_norms(self):
-        eager = self.tester.eager_model()
-        ours = in_type(eager, self.half)
-        for name, module in ours.named_modules():
-            if name.endswith(("q_layernorm", "k_layernorm")):
-                module.float()
-        ours.model.rotary_emb.register_forward_hook(lambda module, args, output: tuple(t.float() for t in output))
-        self.check_runs_in_half(ours, in_type(eager, self.half), eager)
 
     def test_generate_with_fp32_norms_under_autocast(self):
         models = self.tester.models(self.backend, self.half)
@@ -197,29 +165,3 @@ class AdapterTesterMixin:
         for name, parameter in ours.named_parameters():
             parameter.data = parameter.data.float() if "lora_" in name else parameter.data
         self.check_runs_in_half(ours, in_type(eager, self.half), eager)
-
-    @parameterized.expand([("load_in_4bit",), ("load_in_8bit",)])
-    @require_bitsandbytes
-    def test_fp32_norms_over_a_quantized_base(self, option):
-        # On a CPU with AVX-512 BF16, bitsandbytes needs each row of a 4-bit weight to be whole blocks of 64.
-        eager = self.tester.eager_model(intermediate_size=128)
-        with tempfile.TemporaryDirectory() as folder:
-            eager.save_pretrained(folder)
-            settings = {"quantization_config": BitsAndBytesConfig(**{option: True}), "device_map": DEVICE}
-            ours, plain = (
-                load_model(folder, name, dtype=self.half, **settings) for name in ("flash_attention_2", "eager")
-            )
-        ours = peft.prepare_model_for_kbit_training(ours, use_gradient_checkpointing=False)
-        self.assertIn("real tokens only", describe(ours))
-        self.check_runs_in_half(ours, plain, eager)
-
-    @parameterized.expand([(False,), (True,)])
-    def test_scores_past_the_range_of_fp16(self, output_attentions):
-        model = self.tester.models(self.backend, torch.float16).ours
-        attention = model.model.layers[0].self_attn
-        normed = getattr(attention, "qk_layernorm", False)
-        for name in ("q_layernorm", "k_layernorm") if normed else self.tester.lora_targets[:2]:
-            getattr(attention, name).weight.data *= 400
-        self.assertTrue(
-            model(random_ids(2, 5), tensor(LEFT), output_attentions=output_attentions).logits.isfinite().all()
-        )

@@ -14,25 +14,6 @@ MASKS = {"unpadded": [[1] * 7] * 2, "padded": [[0, 0, 0, 0, 1, 1, 1], [1, 1, 0, 
 
 
 class CacheTesterMixin:
-    def cache(self, kind, config):
-        return {
-            "dynamic": DynamicCache,
-            "sliding": lambda: DynamicCache(config=config),
-            "flash": lambda: FlashCache(config),
-            "static": lambda: StaticCache(config, max_cache_len=32),
-        }[kind]()
-
-    @torch.no_grad()
-    def check_steps(self, models, mask, steps, cache, between=lambda: None, **kwargs):
-        """Feed the batch in `steps` columns at a time."""
-        mask = tensor(mask)
-        input_ids, logits = random_ids(*mask.shape), []
-        for start, end in itertools.pairwise([0, *itertools.accumulate(steps)]):
-            logits.append(models.ours(input_ids[:, start:end], mask[:, :end], **{CACHE: cache}, **kwargs).logits)
-            between()
-        self.assertEqual(cache.get_seq_length(), mask.shape[1])
-        models.assert_matches(torch.cat(logits, dim=1)[mask > 0], lambda m: alone(m, input_ids, mask))
-
     @parameterized.expand(itertools.product(("dynamic", "static", "flash"), MASKS))
     def test_cache(self, kind, mask):
         models = self.models()

@@ -13,7 +13,8 @@ import torch
 from parameterized import parameterized
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from tests.mixins.generation import DETAILS, RIGHT, logits_alone
+from tests.mixins.checks import DETAILS, logits_alone
+from tests.mixins.generation import RIGHT
 from tests.model_tester import alone, in_type, random_ids, tensor
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu, skip_in_reference_mode, skip_when_interpreted
 from transformers_fa2 import FlashCache, describe, fp8, patch
@@ -68,9 +69,7 @@ def calibration():
     return [{"input_ids": random_ids(4, 12, seed=1)}]
 
 
-class Fp8TesterMixin:
-    """For each back end."""
-
+class Fp8ParityMixin:
     def quantized(self, calibrated=True, config=None, **options):
         eager = self.tester.eager_model(**config or {})
         ours = patch(in_type(eager, self.dtype), backend=self.backend)
@@ -105,12 +104,25 @@ class Fp8TesterMixin:
         self.assert_rounds_alike(logits, lambda m: alone(m, input_ids, documents), eager, ours, kv_cache)
         cache = self.check_fp8_generation(eager, ours, kv_cache=kv_cache)[CACHE]
         self.assertEqual(
-            {pool.pages.element_size() for pool in cache.store.pools}, {1 if kv_cache else self.dtype.itemsize}
+            {pool.pages.element_size() for pool in cache.block_manager.pools}, {1 if kv_cache else self.dtype.itemsize}
         )
         self.assertEqual(cache.layers[0].keys.dtype, self.dtype)
         self.assertEqual(("FP8 weights" in describe(ours), "FP8 cache" in describe(ours)), (True, kv_cache))
         self.assertEqual(len(graphs_of(ours.model)), int(self.has_graphs))
 
+    def test_fp8_under_a_window_and_with_beams(self):
+        skip_when_interpreted(self)
+        skip_in_reference_mode(self)
+        eager, ours = self.quantized(config=self.tester.window(5))
+        self.check_fp8_generation(eager, ours, [[1] * 140, [0] * 137 + [1] * 3])
+        output = ours.generate(random_ids(1, 5), max_new_tokens=3, num_beams=2, num_return_sequences=2, **DETAILS)
+        logits = torch.stack(
+            [step[beams] for step, beams in zip(output.logits, output.beam_indices.T.long(), strict=True)], 1
+        )
+        self.assert_rounds_alike(logits, lambda m: m(output.sequences[:, :-1]).logits[:, -3:], eager, ours)
+
+
+class Fp8TesterMixin:
     @parameterized.expand(
         [
             ("one_row", [[1] * 62], {"new_tokens": 5}),
@@ -142,17 +154,6 @@ class Fp8TesterMixin:
         self.assertEqual(describe(loaded), describe(ours))
         first, second = (self.check_fp8_generation(eager, model).logits for model in (ours, loaded))
         torch.testing.assert_close(first, second, atol=0, rtol=0)
-
-    def test_fp8_under_a_window_and_with_beams(self):
-        skip_when_interpreted(self)
-        skip_in_reference_mode(self)
-        eager, ours = self.quantized(config={"sliding_window": 5} if self.tester.model_type == "mistral" else {})
-        self.check_fp8_generation(eager, ours, [[1] * 140, [0] * 137 + [1] * 3])
-        output = ours.generate(random_ids(1, 5), max_new_tokens=3, num_beams=2, num_return_sequences=2, **DETAILS)
-        logits = torch.stack(
-            [step[beams] for step, beams in zip(output.logits, output.beam_indices.T.long(), strict=True)], 1
-        )
-        self.assert_rounds_alike(logits, lambda m: m(output.sequences[:, :-1]).logits[:, -3:], eager, ours)
 
     def test_fp8_without_fp8_units(self):
         skip_when_interpreted(self)
@@ -197,7 +198,7 @@ class Fp8TesterMixin:
         eager, ours = self.quantized()
         cache = FlashCache(ours.config, dtype=self.dtype)
         self.check_fp8_generation(eager, ours, **{CACHE: cache})
-        self.assertEqual(cache.store.stored_dtype, self.dtype)
+        self.assertEqual(cache.block_manager.stored_dtype, self.dtype)
 
         model, input_ids = self.models().ours, random_ids(2, 9)
         caches = [FlashCache(model.config, dtype=dtype) for dtype in (FP8, None)]
@@ -213,7 +214,7 @@ class Fp8TesterMixin:
         eager, ours = self.quantized()
         cache = FlashCache(ours.config, **limits)
         self.check_fp8_generation(eager, ours, **{CACHE: cache})
-        self.assertEqual(cache.store.stored_dtype, FP8)
+        self.assertEqual(cache.block_manager.stored_dtype, FP8)
         cache.reset()
         self.check_generation(self.models(), RIGHT, **{CACHE: cache})
 

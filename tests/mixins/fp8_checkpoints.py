@@ -13,15 +13,15 @@ from parameterized import parameterized
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
+from tests.mixins.checks import DETAILS
 from tests.mixins.fp8 import FP8, SCHEMES, calibration, distance, fake_round
-from tests.mixins.generation import DETAILS
 from tests.model_tester import LEFT, random_ids, tensor
 from tests.testing_utils import DEVICE, ON_GPU, require_compressed_tensors
 from transformers_fa2 import describe, fp8, patch, unpatch
 from transformers_fa2.compat import CACHE
 
 
-class Fp8CheckpointTesterMixin:
+class Fp8CheckpointParityMixin:
     """Once for each architecture, in fp32."""
 
     def fp8_folder(self, calibrated=True, **options):
@@ -130,6 +130,8 @@ class Fp8CheckpointTesterMixin:
         ours.save_pretrained(again := Path(folder, "again"))
         self.assert_same_fp8_logits(ours, AutoModelForCausalLM.from_pretrained(again).to(DEVICE))
 
+
+class Fp8CheckpointTesterMixin:
     @require_compressed_tensors
     def test_padding_on_the_stock_route_whose_wrappers_rebuild_the_keywords(self):
         folder, input_ids, mask = self.fp8_folder(True)[1], random_ids(3, 6), tensor(LEFT)

@@ -8,26 +8,18 @@ import peft
 import torch
 import torch.nn.functional as F
 from parameterized import parameterized
-from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig, StaticCache
+from transformers import DynamicCache, StaticCache
 from transformers.generation import utils as generation_utils
 from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 
+from tests.mixins.checks import DETAILS, logits_alone
 from tests.model_tester import Models, random_ids, tensor
-from tests.testing_utils import largest_error, require_gpu
+from tests.testing_utils import require_gpu
 from transformers_fa2 import FlashCache
 from transformers_fa2.compat import CACHE
-from transformers_fa2.generation import Runner
 
 LEFT = [[1, 1, 1, 1, 1], [0, 0, 0, 1, 1]]
 RIGHT = [[1, 1, 0, 0, 0], [0, 1, 1, 1, 0], [1, 1, 1, 1, 1]]
-DETAILS = {"return_dict_in_generate": True, "output_logits": True}
-
-
-def logits_alone(model, sequences, mask, new_tokens):
-    """What `model` predicts for the last `new_tokens` of each row, given only that row's real tokens."""
-    real = F.pad(mask, (0, new_tokens), value=1).repeat_interleave(len(sequences) // len(mask), dim=0) > 0
-    rows = (row[kept][None, :-1] for row, kept in zip(sequences, real, strict=True))
-    return torch.cat([model(input_ids=row).logits[:, -new_tokens:] for row in rows])
 
 
 class Collector:
@@ -44,27 +36,6 @@ class Collector:
 
 
 class GenerationTesterMixin:
-    def check_generation(self, models, mask, new_tokens=3, input_ids=None, give_mask=True, **kwargs):
-        mask = tensor(mask)
-        input_ids = random_ids(*mask.shape) * mask if input_ids is None else input_ids
-        inputs = {"input_ids": input_ids} | ({"attention_mask": mask} if give_mask else {})
-        output = models.ours.generate(**inputs, max_new_tokens=new_tokens, **DETAILS, **kwargs)
-        repeats = len(output.sequences) // len(mask)
-        self.assertTrue(torch.equal(output.sequences[:, :-new_tokens], input_ids.repeat_interleave(repeats, dim=0)))
-        models.assert_matches(
-            torch.stack(output.logits, 1), lambda m: logits_alone(m, output.sequences, mask, new_tokens)
-        )
-        return output
-
-    @torch.no_grad()
-    def assert_greedy(self, models, sequences, mask, new_tokens):
-        """Each token is the oracle's best, or within rounding of it."""
-        plain, exact = (logits_alone(model, sequences, mask, new_tokens) for model in models[1:])
-        chosen = exact.gather(2, sequences[:, -new_tokens:, None])
-        self.assertLessEqual(
-            (exact.amax(2, keepdim=True) - chosen).max(), 6 * largest_error(plain, exact) + 1e-5, sequences
-        )
-
     @parameterized.expand(
         [
             ("left", LEFT, {}),
@@ -125,14 +96,6 @@ class GenerationTesterMixin:
         self.models().ours.generate(input_ids, attention_mask=mask, max_new_tokens=1, logits_processor=record)
         self.assertEqual(seen, [input_ids[[0, 1, 2], [1, 3, 4]].tolist()])
 
-    def test_generate_with_no_pad_or_eos_token(self):
-        models = self.models(pad_token_id=None)
-        only_zero = [
-            lambda tokens, scores: scores.where(torch.arange(scores.shape[1], device=scores.device) == 0, -torch.inf)
-        ]
-        output = self.check_generation(models, RIGHT, logits_processor=only_zero)
-        self.assertEqual(output.sequences[:, 5:].tolist(), [[0] * 3] * 3)
-
     def test_generate_keeps_a_pad_that_is_also_eos(self):
         input_ids = random_ids(1, 5)
         input_ids[0, [2, 4]] = 0
@@ -160,7 +123,7 @@ class GenerationTesterMixin:
         self.assertEqual(output.sequences.tolist(), expected[:, :length].tolist())
         self.assertEqual((torch.cat(streamer.parts, dim=1).tolist(), streamer.ended), (output.sequences.tolist(), True))
         self.assertEqual((output[CACHE].lengths, len(output.logits)), ([length - 1], length - 4))
-        self.assertLessEqual(output[CACHE].store.capacity, 2)
+        self.assertLessEqual(output[CACHE].block_manager.capacity, 2)
         self.assertEqual(calls, [] if cause == "eos" else list(range(5, length + 1)))
 
     def check_beams(self, models, mask, input_ids, **kwargs):
@@ -183,10 +146,6 @@ class GenerationTesterMixin:
         assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
         kwargs = {"assistant_model": assistant} if kind == "assistant" else {"prompt_lookup_num_tokens": 2}
         self.check_generation(models, mask, 5, input_ids, **kwargs)
-
-    def cached_prefix(self, model, input_ids, mask, cache):
-        with torch.no_grad():
-            return model(input_ids, mask, (mask.cumsum(1) - 1).clamp(min=0), **{CACHE: cache})[CACHE]
 
     @parameterized.expand(
         itertools.product((FlashCache, lambda config: DynamicCache(), lambda config: StaticCache(config, 32)), (3, 5))
@@ -211,16 +170,6 @@ class GenerationTesterMixin:
         text = torch.cat((first.sequences, random_ids(3, 2, seed=2)), dim=1)
         mask = torch.cat((F.pad(mask, (0, 2), value=1), tensor([[1, 1], [1, 0], [0, 0]])), dim=1)
         self.check_generation(models, mask, 2, text, **{CACHE: first[CACHE]})
-
-    def check_second_turn(self, models, length, ended_early_by):
-        """The caller masks the pads that followed the end of one row, though the cache has them."""
-        first = models.ours.generate(random_ids(2, length), max_new_tokens=ended_early_by + 1, **DETAILS)
-        text = torch.cat((first.sequences, random_ids(2, 2, seed=1)), dim=1)
-        mask = torch.ones_like(text)
-        mask[1, length + 1 : -2] = 0
-        with mock.patch.object(Runner, "run_decode_step", autospec=True, side_effect=Runner.run_decode_step) as step:
-            self.check_generation(models, mask, 2, text, **{CACHE: first[CACHE]})
-        self.assertEqual(step.call_count, 1)
 
     def test_generate_a_second_turn(self):
         self.check_second_turn(self.models(), 3, 3)
@@ -257,7 +206,7 @@ class GenerationTesterMixin:
         models = self.models(max_position_embeddings=8)
         cache = FlashCache(models.ours.config, max_batch_size=3, max_cache_len=7)
         output = self.check_generation(models, LEFT, 3, **{CACHE: cache})
-        address, keys = cache.store.pools[0].pages.data_ptr(), cache.layers[0].keys
+        address, keys = cache.block_manager.pools[0].pages.data_ptr(), cache.layers[0].keys
         with self.assertRaisesRegex(ValueError, "max_cache_len=7 tokens a row, but 8"):
             models.ours.generate(output.sequences, max_new_tokens=1, **{CACHE: cache})
         self.assertTrue(torch.equal(cache.layers[0].keys, keys))
@@ -265,7 +214,7 @@ class GenerationTesterMixin:
         with self.assertRaisesRegex(ValueError, "max_batch_size=3 rows, but 4"):
             models.ours.generate(random_ids(4, 2), max_new_tokens=1, **{CACHE: cache})
         self.check_generation(models, RIGHT, 2, **{CACHE: cache})
-        self.assertEqual(cache.store.pools[0].pages.data_ptr(), address)
+        self.assertEqual(cache.block_manager.pools[0].pages.data_ptr(), address)
 
     @parameterized.expand(itertools.product(("dynamic", "longrope"), (3, 6)))
     def test_generate_across_the_original_rope_length(self, rope_type, length):
@@ -294,24 +243,6 @@ class GenerationTesterMixin:
         )
         is_written = output[CACHE].layers[0].keys[1, 0].any(1)
         self.assertEqual(is_written.tolist(), [True] * 4 + [False, False, True])
-
-    def check_generate_batch(self, models):
-        prompts = [random_ids(1, length, seed=length)[0].tolist() for length in (3, 9, 6)]
-        results = models.ours.generate_batch(
-            prompts,
-            GenerationConfig(max_new_tokens=4, eos_token_id=-1),
-            ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=8),
-            progress_bar=False,
-        )
-        self.assertEqual(sorted(result.prompt_ids for result in results.values()), sorted(prompts))
-        for result in results.values():
-            self.assertEqual(len(result.generated_tokens), 4)
-            text = tensor([result.prompt_ids + result.generated_tokens])
-            self.assert_greedy(models, text, torch.ones_like(text[:, :-4]), 4)
-        self.assertEqual(models.ours.config._attn_implementation, "flash_attention_2")
-
-    def test_generate_batch(self):
-        self.check_generate_batch(self.models())
 
     @require_gpu
     def test_generate_batch_waits_for_its_buffers_on_a_busy_gpu(self):

@@ -11,7 +11,8 @@ import torch
 from parameterized import parameterized
 
 from tests.mixins.adapters import steer
-from tests.mixins.generation import DETAILS, LEFT, Collector
+from tests.mixins.checks import DETAILS
+from tests.mixins.generation import LEFT, Collector
 from tests.model_tester import Models, random_ids
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu
 from transformers_fa2 import FlashCache, describe, patch
@@ -39,22 +40,7 @@ def add_hook(model):
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output * 0.5)
 
 
-def keep_first_head(model):
-    """Prune the second layer to its first query head and KV head, and leave `out_features` as it is."""
-    attention = model.model.layers[1].self_attn
-    *inputs, output = (child for child in attention.children() if isinstance(child, torch.nn.Linear))
-    for linear in inputs:
-        for name, parameter in list(linear.named_parameters()):
-            setattr(linear, name, torch.nn.Parameter(parameter.data.chunk(2)[0].clone()))
-    output.weight = torch.nn.Parameter(output.weight.data.chunk(2, dim=1)[0].clone())
-    attention.num_heads = 1
-
-
 class GraphTesterMixin:
-    @property
-    def has_graphs(self):
-        return ON_GPU and self.backend in ("auto", "triton")
-
     def test_generate_with_changing_rows(self):
         models = self.models()
         for rows in (4, 8, 3, 1) if ON_GPU or self.backend == "torch" else (2, 1):
@@ -72,13 +58,6 @@ class GraphTesterMixin:
         for model in models:
             change(model)
         self.check_generation(models, LEFT)
-
-    def test_generate_with_one_layer_pruned(self):
-        models = self.models(num_key_value_heads=2)
-        for model in models:
-            keep_first_head(model)
-        self.check_generation(models, LEFT)
-        self.assertEqual(len(graphs_of(models.ours.model)), self.has_graphs)
 
     @parameterized.expand([("as_it_is", 1, False), ("first", 0, False), ("renumbered", 1, True)])
     def test_generate_without_a_layer(self, _, deleted, renumber):
@@ -173,7 +152,7 @@ class GraphTesterMixin:
         self.addCleanup(gc.enable)
         gc.disable()
         output = model.generate(random_ids(1, 3), max_new_tokens=2, return_dict_in_generate=True)
-        references = weakref.ref(output[CACHE].store), weakref.ref(graphs_of(model.model))
+        references = weakref.ref(output[CACHE].block_manager), weakref.ref(graphs_of(model.model))
         del output
         self.assertIsNone(references[0]())
         del model

@@ -12,7 +12,7 @@ import transformers
 from parameterized import parameterized
 from transformers import AutoModelForCausalLM
 
-from tests.mixins.fp8_checkpoints import Fp8CheckpointTesterMixin
+from tests.mixins.fp8_checkpoints import Fp8CheckpointParityMixin, Fp8CheckpointTesterMixin
 from tests.model_tester import random_ids, tensor
 from tests.testing_utils import DEVICE, load_model
 from transformers_fa2 import BackendUnavailableError, describe, patch, unpatch
@@ -20,7 +20,7 @@ from transformers_fa2 import BackendUnavailableError, describe, patch, unpatch
 FLASH = {"attn_implementation": "flash_attention_2"}
 
 
-class LoadingTesterMixin(Fp8CheckpointTesterMixin):
+class LoadingParityMixin(Fp8CheckpointParityMixin):
     def setUp(self):
         self.eager = self.tester.eager_model()
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
@@ -46,17 +46,6 @@ class LoadingTesterMixin(Fp8CheckpointTesterMixin):
         for name in self.tester.heads:
             model = getattr(transformers, name).from_pretrained(self.folder, **FLASH)
             self.assertEqual(self.attention_classes(model), {self.tester.attention_class})
-
-    def test_from_config_and_a_shared_config(self):
-        config = self.tester.config()
-        first = AutoModelForCausalLM.from_config(config, **FLASH).to(DEVICE)
-        first.load_state_dict(self.eager.state_dict())
-        self.assert_flash(first)
-        second = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(DEVICE)
-        second.load_state_dict(self.eager.state_dict())
-        self.assert_stock(first)
-        first.set_attn_implementation("flash_attention_2")
-        self.assert_flash(second)
 
     def test_switching(self):
         model, stock_classes = copy.deepcopy(self.eager), self.attention_classes(self.eager)
@@ -95,6 +84,26 @@ class LoadingTesterMixin(Fp8CheckpointTesterMixin):
         self.assertEqual(ours, stock)
         self.assertEqual(json.loads(ours["config.json"])["architectures"], [type(self.eager).__name__])
 
+    def test_compile(self):
+        torch.compiler.reset()
+        model, input_ids = patch(copy.deepcopy(self.eager)), random_ids(2, 5)
+        logits = torch.compile(model, fullgraph=True, backend="eager")(input_ids).logits
+        torch.testing.assert_close(logits, self.eager(input_ids).logits, atol=1e-4, rtol=0)
+        self.assert_flash(torch.compile(model, backend="eager"))
+
+
+class LoadingBehaviourMixin(LoadingParityMixin, Fp8CheckpointTesterMixin):
+    def test_from_config_and_a_shared_config(self):
+        config = self.tester.config()
+        first = AutoModelForCausalLM.from_config(config, **FLASH).to(DEVICE)
+        first.load_state_dict(self.eager.state_dict())
+        self.assert_flash(first)
+        second = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(DEVICE)
+        second.load_state_dict(self.eager.state_dict())
+        self.assert_stock(first)
+        first.set_attn_implementation("flash_attention_2")
+        self.assert_flash(second)
+
     @parameterized.expand([("flash_attention_2",), ("eager",)])
     def test_offload(self, loaded_with):
         self.eager.save_pretrained(self.folder)
@@ -124,10 +133,3 @@ class LoadingTesterMixin(Fp8CheckpointTesterMixin):
             model(random_ids(1, 3))
         with self.assertRaisesRegex(ValueError, "backend must be one of"):
             patch(model, backend="fast")
-
-    def test_compile(self):
-        torch.compiler.reset()
-        model, input_ids = patch(copy.deepcopy(self.eager)), random_ids(2, 5)
-        logits = torch.compile(model, fullgraph=True, backend="eager")(input_ids).logits
-        torch.testing.assert_close(logits, self.eager(input_ids).logits, atol=1e-4, rtol=0)
-        self.assert_flash(torch.compile(model, backend="eager"))

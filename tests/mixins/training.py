@@ -10,35 +10,13 @@ import torch.nn.functional as F
 from parameterized import parameterized
 from transformers import DataCollatorWithFlattening
 
+from tests.mixins.checks import packed_inputs
 from tests.model_tester import LEFT, RIGHT, VOCAB_SIZE, Models, document_columns, next_token_terms, random_ids, tensor
 from tests.testing_utils import DEVICE, skip_when_interpreted
-from transformers_fa2 import describe, patch, unpatch
-
-
-def graph_nodes(output):
-    seen, waiting = set(), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    return [type(node).__name__ for node in seen]
-
-
-def packed_inputs():
-    input_ids, documents = random_ids(2, 6), [[0, 0, 1, 1, 2, 2], [1, 2, 2, 2, 3, 3]]
-    return {"input_ids": input_ids, "attention_mask": tensor(documents), "labels": input_ids}, input_ids, documents
+from transformers_fa2 import describe, patch
 
 
 class TrainingTesterMixin:
-    def check_training(self, models, inputs, input_ids, documents, positions=None):
-        loss = models.ours.train()(**inputs).loss
-        loss.backward()
-        models.assert_loss_matches(loss, lambda m: next_token_terms(m, input_ids, documents, positions))
-        for model in models[1:]:
-            logits, targets = next_token_terms(model, input_ids, documents, positions)
-            F.cross_entropy(logits.float(), targets).backward()
-        models.assert_gradients_match()
-
     @parameterized.expand([("left", LEFT), ("right", RIGHT), ("none", [[1] * 6] * 3)])
     def test_padded_gradients(self, _, mask):
         input_ids, mask = random_ids(3, 6), tensor(mask)
@@ -95,17 +73,6 @@ class TrainingTesterMixin:
     def with_fused_loss(self, models):
         patch(models.ours, backend=self.backend, fused_loss=True)
         return models
-
-    def test_the_kernels_run_in_training_until_unpatch(self):
-        model, inputs = self.models().ours.train(), packed_inputs()[0]
-        is_fused = self.backend in ("triton", "auto")
-        norms = sum(name.endswith("norm") for name, _ in model.named_modules())
-        expected = {"_NormBackward": norms, "_ActivationBackward": 2, "_RotateBackward": 4, "_CrossEntropyBackward": 1}
-        nodes = graph_nodes(model(**inputs).loss)
-        self.assertEqual({name: nodes.count(name) for name in expected}, {k: v * is_fused for k, v in expected.items()})
-        self.assertEqual("fused Triton kernels" in describe(model), is_fused)
-        stock = self.tester.eager_model()
-        self.assertEqual([type(it) for it in unpatch(model).modules()], [type(it) for it in stock.modules()])
 
     def test_the_head_sees_only_real_tokens(self):
         model, inputs = self.models().ours, packed_inputs()[0]

@@ -27,7 +27,7 @@ from tests.testing_utils import (
     skip_in_reference_mode,
 )
 from transformers_fa2 import flash_attn_func, flash_attn_varlen_func
-from transformers_fa2.ops.attention import with_triton
+from transformers_fa2.ops.attention.backends import triton
 
 MASKS = [
     ("full", {}),
@@ -244,11 +244,11 @@ class HopperAttentionTest(AttentionTesterMixin, unittest.TestCase):
     def states(self, q_tokens, k_tokens, heads=2, kv_heads=1, head_dim=None):
         head_dim = head_dim or self.head_dim
         elements = max(min(math.prod(q_tokens), math.prod(k_tokens)), 1) * kv_heads * head_dim
-        factor = -(-with_triton.HOPPER_MIN_ELEMENTS // elements)
+        factor = -(-triton.HOPPER_MIN_ELEMENTS // elements)
         return super().states(q_tokens, k_tokens, heads * factor, kv_heads * factor, head_dim)
 
     def test_these_sizes_run_on_the_hopper_kernels(self):
-        from transformers_fa2.kernels.hopper import attention
+        from transformers_fa2.kernels.attention.hopper import launcher as attention
 
         self.check([113, 30], [113, 70], causal=True)
         with mock.patch.object(attention, "_launch", wraps=attention._launch) as launch:
@@ -259,7 +259,7 @@ class HopperAttentionTest(AttentionTesterMixin, unittest.TestCase):
         [(1, 512, False, False), (32, 512, False, True), (32, 512, True, False), (8, 1024, True, True)]
     )
     def test_auto_leaves_small_batches_and_short_training_rows_to_sdpa(self, rows, length, training, is_ours):
-        from transformers_fa2.kernels.hopper import attention
+        from transformers_fa2.kernels.attention.hopper import launcher as attention
 
         q = torch.randn(rows, length, 32, 128, dtype=self.dtype, device=DEVICE, requires_grad=training)
         with mock.patch.object(attention, "_launch", wraps=attention._launch) as launch:

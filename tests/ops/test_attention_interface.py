@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.ops.reference import assert_matches, offsets, packed_reference, random_states, with_gradients
 from tests.testing_utils import DEVICE, HAS_FLASH_ATTN, on_every_backend, require_triton, skip_in_reference_mode
 from transformers_fa2 import BackendUnavailableError, flash_attn_func, flash_attn_varlen_func
-from transformers_fa2.ops import backends
-from transformers_fa2.ops.attention import Traits, engines, per_document, with_builtin_flash, with_triton
+from transformers_fa2.ops import availability
+from transformers_fa2.ops.attention import Traits
+from transformers_fa2.ops.attention.backends import aten_flash, choice, per_document, triton
 
 
 class ArgumentTest(unittest.TestCase):
@@ -95,55 +96,57 @@ class ChoiceTest(unittest.TestCase):
 
     def pose_as(self, capability, triton_failure=None, launch_failure=None):
         for patcher in (
-            mock.patch.object(backends, "capability", return_value=capability),
+            mock.patch.object(availability, "capability", return_value=capability),
             mock.patch("transformers_fa2.kernels.devices.capability", return_value=capability),
             mock.patch("torch.cuda.get_device_name", return_value="Tesla T4"),
-            mock.patch.object(engines, "triton_obstacle", return_value=triton_failure),
-            mock.patch.object(with_triton, "launch_obstacle", return_value=launch_failure),
+            mock.patch.object(choice, "triton_obstacle", return_value=triton_failure),
+            mock.patch.object(triton, "launch_obstacle", return_value=launch_failure),
         ):
             self.enterContext(patcher)
-        backends.report_fallback.cache_clear()
+        availability.report_fallback.cache_clear()
 
     @parameterized.expand(
         [
-            ((9, 0), {}, with_triton.HOPPER),
-            ((9, 0), {"dropout": True}, with_triton.PORTABLE),
-            ((9, 0), {"head_dim": 256}, with_triton.PORTABLE),
-            ((9, 0), {"suits_hopper": False}, with_triton.PORTABLE),
-            ((8, 0), {}, with_builtin_flash),
-            ((8, 0), {"deterministic": True}, with_triton.PORTABLE),
-            ((8, 9), {"sequences": 80_000}, with_triton.PORTABLE),
+            ((9, 0), {}, triton.HOPPER),
+            ((9, 0), {"dropout": True}, triton.PORTABLE),
+            ((9, 0), {"head_dim": 256}, triton.PORTABLE),
+            ((9, 0), {"suits_hopper": False}, triton.PORTABLE),
+            ((8, 0), {}, aten_flash),
+            ((8, 0), {"deterministic": True}, triton.PORTABLE),
+            ((8, 9), {"sequences": 80_000}, triton.PORTABLE),
             ((9, 0), {"dtype": torch.float32}, per_document),
         ]
     )
-    def test_auto(self, capability, change, engine):
+    def test_auto(self, capability, change, implementation):
         self.pose_as(capability)
-        with self.assertNoLogs(backends.logger):
-            self.assertIs(engines.choose_engine("auto", self.traits._replace(**change)).engine, engine)
+        with self.assertNoLogs(availability.logger):
+            self.assertIs(
+                choice.choose_implementation("auto", self.traits._replace(**change)).implementation, implementation
+            )
 
     @parameterized.expand(
         [
-            ((9, 0), {"triton_failure": "Triton does not import"}, with_builtin_flash, "does not import"),
-            ((9, 0), {"launch_failure": "Failed to find C compiler"}, with_builtin_flash, "C compiler"),
+            ((9, 0), {"triton_failure": "Triton does not import"}, aten_flash, "does not import"),
+            ((9, 0), {"launch_failure": "Failed to find C compiler"}, aten_flash, "C compiler"),
             ((7, 5), {"triton_failure": "the device is Tesla T4"}, per_document, "Tesla T4"),
         ]
     )
-    def test_auto_falls_back_once_and_a_named_back_end_raises(self, capability, failure, engine, reason):
+    def test_auto_falls_back_once_and_a_named_back_end_raises(self, capability, failure, implementation, reason):
         self.pose_as(capability, **failure)
-        with self.assertLogs(backends.logger) as logs:
+        with self.assertLogs(availability.logger) as logs:
             for _ in range(3):
-                self.assertIs(engines.choose_engine("auto", self.traits).engine, engine)
+                self.assertIs(choice.choose_implementation("auto", self.traits).implementation, implementation)
         self.assertEqual(len(logs.output), 1)
         self.assertIn(reason, logs.output[0])
         with self.assertRaisesRegex(BackendUnavailableError, reason):
-            engines.choose_engine("triton", self.traits)
+            choice.choose_implementation("triton", self.traits)
 
     def test_an_uncompilable_hopper_kernel_gives_way_to_the_portable_ones(self):
         self.pose_as((9, 0))
-        with_triton.launch_obstacle.side_effect = lambda hopper, *_: "no Gluon" if hopper else None
-        with self.assertLogs(backends.logger) as logs:
+        triton.launch_obstacle.side_effect = lambda hopper, *_: "no Gluon" if hopper else None
+        with self.assertLogs(availability.logger) as logs:
             for backend in ("auto", "triton"):
-                self.assertIs(engines.choose_engine(backend, self.traits).engine, with_triton.PORTABLE)
+                self.assertIs(choice.choose_implementation(backend, self.traits).implementation, triton.PORTABLE)
         self.assertEqual(["no Gluon" in line for line in logs.output], [True])
 
 
@@ -151,8 +154,10 @@ class UnavailableTest(unittest.TestCase):
     @require_triton
     def test_a_kernel_that_does_not_compile_is_named(self):
         q = torch.zeros(1, 4, 5, 48, dtype=torch.float16, device=DEVICE)
-        self.addCleanup(with_triton.launch_obstacle.cache_clear)
-        broken = mock.patch("transformers_fa2.kernels.attention.Attention.forward", side_effect=RuntimeError("no cc"))
+        self.addCleanup(triton.launch_obstacle.cache_clear)
+        broken = mock.patch(
+            "transformers_fa2.kernels.attention.portable.Attention.forward", side_effect=RuntimeError("no cc")
+        )
         with broken, self.assertRaisesRegex(BackendUnavailableError, "RuntimeError: no cc"):
             flash_attn_func(q, q, q, backend="triton")
 

@@ -11,11 +11,14 @@ from tests.models.llama.test_modeling_llama import LlamaModelTester
 from tests.models.mistral.test_modeling_mistral import MistralModelTester
 from tests.models.persimmon.test_modeling_persimmon import PersimmonModelTester
 from tests.models.phi.test_modeling_phi import PhiModelTester
+from tests.testing_utils import RUN_SLOW
 
 TESTERS = {
     tester.model_type: tester()
     for tester in (LlamaModelTester, MistralModelTester, PhiModelTester, PersimmonModelTester)
 }
+# What other libraries do to a model is the same for every family, so by default one stands for all.
+FAMILIES = list(TESTERS) if RUN_SLOW else ["llama"]
 LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
 ROWS = [random_ids(1, length, seed=length)[0].tolist() for length in (9, 3, 12, 5, 7, 4, 11, 6)]
 TEXTS = [" ".join(f"w{token}" for token in row) for row in ROWS]

@@ -9,7 +9,7 @@ from parameterized import parameterized
 
 from tests.model_tester import in_type, random_ids, tensor
 from tests.testing_utils import require_gpu
-from tests.training.common import TESTERS
+from tests.training.common import FAMILIES, TESTERS
 from transformers_fa2 import fp8, patch
 
 
@@ -78,7 +78,7 @@ class CompileTest(unittest.TestCase):
 
     @parameterized.expand(
         [
-            *itertools.product(TESTERS, ("dense", "padded", "packed"), [False]),
+            *itertools.product(FAMILIES, ("dense", "padded", "packed"), [False]),
             ("llama", "dense", True),
             ("phi", "padded", True),
         ]

@@ -6,12 +6,12 @@ import unittest
 import torch
 from parameterized import parameterized
 
-from tests.training.common import TESTERS, TEXTS, saved_model, word_tokenizer
+from tests.training.common import FAMILIES, TEXTS, saved_model, word_tokenizer
 
 
 @unittest.skipUnless(importlib.util.find_spec("lm_eval"), "needs lm-eval")
 class LmEvalTest(unittest.TestCase):
-    @parameterized.expand(TESTERS)
+    @parameterized.expand(FAMILIES)
     def test_scores_and_generations(self, model_type):
         from lm_eval.api.instance import Instance
         from lm_eval.models.huggingface import HFLM

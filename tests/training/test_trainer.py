@@ -18,7 +18,7 @@ from transformers import (
 )
 
 from tests.testing_utils import assert_as_accurate, load_model, require_bitsandbytes
-from tests.training.common import ROWS, TESTERS, logged, saved_model, training_arguments, word_tokenizer
+from tests.training.common import FAMILIES, ROWS, TESTERS, logged, saved_model, training_arguments, word_tokenizer
 from transformers_fa2 import fp8, patch
 
 FLASH = "flash_attention_2"
@@ -47,7 +47,7 @@ class TrainerTest(unittest.TestCase):
         config = peft.LoraConfig(r=4, lora_alpha=32, target_modules=TESTERS[model_type].lora_targets, **settings)
         return lambda model: peft.get_peft_model(model, config)
 
-    @parameterized.expand(itertools.product(TESTERS, (False, True)))
+    @parameterized.expand(itertools.product(FAMILIES, (False, True)))
     def test_accumulation_with_checkpointing(self, model_type, reentrant):
         self.assert_like_eager(
             model_type,
@@ -57,7 +57,7 @@ class TrainerTest(unittest.TestCase):
             gradient_checkpointing_kwargs={"use_reentrant": reentrant},
         )
 
-    @parameterized.expand(TESTERS)
+    @parameterized.expand(FAMILIES)
     def test_packed_batches_train_as_padded_ones(self, model_type):
         ours = self.losses(model_type, FLASH, collator=DataCollatorWithFlattening())
         torch.testing.assert_close(ours, self.losses(model_type, "eager"), atol=1e-3, rtol=0)
@@ -99,7 +99,7 @@ class TrainerTest(unittest.TestCase):
         self.assertEqual(ours["eval_vocabulary"], eager["eval_vocabulary"])
         self.assertAlmostEqual(ours["eval_loss"], eager["eval_loss"], delta=1e-3)
 
-    @parameterized.expand(itertools.product(TESTERS, ("lora", "dora", "prefix")))
+    @parameterized.expand(itertools.product(FAMILIES, ("lora", "dora", "prefix")))
     def test_peft(self, model_type, kind):
         prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
         if kind == "prefix":
@@ -120,7 +120,7 @@ class TrainerTest(unittest.TestCase):
         unquantized = self.losses(model_type, "eager", self.lora(model_type))
         assert_as_accurate(ours, unquantized, eager, factor=1)
 
-    @parameterized.expand(TESTERS)
+    @parameterized.expand(FAMILIES)
     def test_lora_over_fp8(self, model_type):
         def prepare(model):
             return self.lora(model_type)(fp8.quantize(model, kv_cache=False))
@@ -128,7 +128,7 @@ class TrainerTest(unittest.TestCase):
         ours, eager = (self.losses(model_type, name, prepare, gradient_checkpointing=True) for name in (FLASH, "eager"))
         assert_as_accurate(ours, self.losses(model_type, "eager", self.lora(model_type)), eager, factor=1)
 
-    @parameterized.expand(TESTERS)
+    @parameterized.expand(FAMILIES)
     def test_autocast(self, model_type):
         ours, plain = (self.losses(model_type, name, bf16=True) for name in (FLASH, "eager"))
         assert_as_accurate(ours, plain, self.losses(model_type, "eager"), factor=3)

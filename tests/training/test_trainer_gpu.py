@@ -19,7 +19,15 @@ from transformers import (
 )
 
 from tests.testing_utils import assert_as_accurate, load_model, require_bitsandbytes, require_gpu
-from tests.training.common import LOOPBACK, ROWS, TESTERS, logged, saved_model, training_arguments, word_tokenizer
+from tests.training.common import (
+    FAMILIES,
+    LOOPBACK,
+    ROWS,
+    logged,
+    saved_model,
+    training_arguments,
+    word_tokenizer,
+)
 from transformers_fa2 import describe, fp8, patch
 
 FLASH = "flash_attention_2"
@@ -56,7 +64,7 @@ class GpuTrainerTest(unittest.TestCase):
     def assert_as_eager(self, ours, folder):
         assert_as_accurate(ours, self.logits(folder, "eager"), self.logits(folder, "eager", bf16=False), factor=3)
 
-    @parameterized.expand(TESTERS)
+    @parameterized.expand(FAMILIES)
     def test_fused_loss(self, model_type):
         folder = saved_model(self, model_type)
         self.assert_as_eager(self.logits(folder, FLASH, lambda model: patch(model, fused_loss=True)), folder)

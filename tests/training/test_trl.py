@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.fast_paths import assert_fast_paths_are_on
 from tests.testing_utils import DEVICE, ON_GPU, load_model
-from tests.training.common import TESTERS, TEXTS, logged, saved_model, training_arguments, word_tokenizer
+from tests.training.common import FAMILIES, TEXTS, logged, saved_model, training_arguments, word_tokenizer
 from transformers_fa2.generation import graphs_of
 
 if HAS_TRL := importlib.util.find_spec("trl"):
@@ -35,7 +35,7 @@ class TrlTest(unittest.TestCase):
         )
         return torch.tensor(logged(trainer, *names))
 
-    @parameterized.expand(itertools.product(TESTERS, ("padded", "packing", "padding_free")))
+    @parameterized.expand(itertools.product(FAMILIES, ("padded", "packing", "padding_free")))
     def test_sft(self, model_type, layout):
         """A step takes all the texts, so that every layout has the loss of the padded one. TRL uses its own head."""
         padded = {"per_device_train_batch_size": len(TEXTS), "max_length": None}
@@ -65,7 +65,7 @@ class TrlTest(unittest.TestCase):
         if with_lora:
             assert_fast_paths_are_on(trainer.model.merge_and_unload())
 
-    @parameterized.expand(TESTERS)
+    @parameterized.expand(FAMILIES)
     def test_dpo(self, model_type):
         columns = {
             "prompt": TEXTS[:4],
@@ -76,7 +76,7 @@ class TrlTest(unittest.TestCase):
         torch.testing.assert_close(ours, eager, atol=1e-3, rtol=0)
         self.assertLess(ours[-1], ours[0])
 
-    @parameterized.expand(TESTERS)
+    @parameterized.expand(FAMILIES)
     def test_grpo(self, model_type):
         """From one seed both sample the same completions, so their rewards and gradients agree."""
 

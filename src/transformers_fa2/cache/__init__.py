@@ -1,8 +1,8 @@
 """The KV cache: fixed-size pages, written in place, with one length a row."""
 
+from .block_manager import BlockManager, CacheStep
+from .block_table import PAGE_SIZE
 from .flash_cache import FlashCache
-from .pages import PAGE_SIZE
 from .pool import Fp8Pool, Pool, StaticScales
-from .store import Step, Store
 
-__all__ = ["PAGE_SIZE", "FlashCache", "Fp8Pool", "Pool", "StaticScales", "Step", "Store"]
+__all__ = ["PAGE_SIZE", "BlockManager", "CacheStep", "FlashCache", "Fp8Pool", "Pool", "StaticScales"]

@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import Cache, CacheLayerMixin, PreTrainedConfig
 
 from ..ops.fp8 import FP8
-from ..ops.transfer import upload
+from ..ops.host_copy import upload
 from ..padding import Batch
+from .block_manager import BlockManager
 from .read_only import READ_ONLY_MESSAGE, ReadOnlyStates
-from .store import Store
 
 STORAGE_TYPES = (FP8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -26,8 +26,8 @@ class FlashLayer(CacheLayerMixin):
     is_sliding = False  # `update` returns every column
     supports_early_init = False
 
-    def __init__(self, store: Store, index: int) -> None:
-        self.store, self.index = store, index
+    def __init__(self, block_manager: BlockManager, index: int) -> None:
+        self.block_manager, self.index = block_manager, index
 
     def _refuse_assignment(self, states: Tensor) -> None:
         raise AttributeError(READ_ONLY_MESSAGE)
@@ -38,11 +38,11 @@ class FlashLayer(CacheLayerMixin):
 
     @property
     def dtype(self) -> torch.dtype | None:
-        return getattr(self.store.pools[self.index], "dtype", self.store.dtype)
+        return getattr(self.block_manager.pools[self.index], "dtype", self.block_manager.dtype)
 
     @property
     def device(self) -> torch.device | None:
-        return getattr(self.store.pools[self.index], "device", None)
+        return getattr(self.block_manager.pools[self.index], "device", None)
 
     def reset(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("The layers of a FlashCache share their pages' table. Reset or crop the whole cache.")
@@ -50,21 +50,23 @@ class FlashLayer(CacheLayerMixin):
     crop = reset
 
     def _read(self, part: int) -> Tensor | None:
-        rows, reach = self.store.rows, self.store.reach
-        states = self.store.read(self.index, part, rows, 0 if reach < 0 else max(rows.columns - reach, 0))
+        rows, window_left = self.block_manager.rows, self.block_manager.window_left
+        states = self.block_manager.read(
+            self.index, part, rows, 0 if window_left < 0 else max(rows.columns - window_left, 0)
+        )
         return None if states is None else states.as_subclass(ReadOnlyStates)
 
     @property
     def is_initialized(self) -> bool:
-        return self.store.pools[self.index] is not None
+        return self.block_manager.pools[self.index] is not None
 
     @property
     def record_past(self) -> bool:
-        return self.store.recorded is not None
+        return self.block_manager.recorded is not None
 
     @record_past.setter
     def record_past(self, recording: bool) -> None:
-        self.store.recorded = self.store.rows.lengths if recording else None
+        self.block_manager.recorded = self.block_manager.rows.lengths if recording else None
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """Keep what a window would let go, until the next `crop`."""
@@ -74,30 +76,34 @@ class FlashLayer(CacheLayerMixin):
         """Nothing can be allocated before the first tokens are counted."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        store = self.store
-        if self.index not in store.unwritten:  # no model has announced these columns, so all of them count
-            store.open(np.ones((key_states.shape[0], key_states.shape[2]), dtype=bool), store.reach)
-            store.advance(store.new_columns.sum(1))
-        assert store.step is not None
-        real = upload(torch.from_numpy(np.flatnonzero(store.new_columns)), key_states.device)
+        block_manager = self.block_manager
+        if self.index not in block_manager.unwritten:  # no model has announced these columns, so all of them count
+            block_manager.open(
+                np.ones((key_states.shape[0], key_states.shape[2]), dtype=bool), block_manager.window_left
+            )
+            block_manager.advance(block_manager.new_columns.sum(1))
+        assert block_manager.step is not None
+        real = upload(torch.from_numpy(np.flatnonzero(block_manager.new_columns)), key_states.device)
         keys, values = (states.transpose(1, 2).flatten(0, 1)[real] for states in (key_states, value_states))
-        store.write(self.index, store.step, keys, values)
+        block_manager.write(self.index, block_manager.step, keys, values)
         keys, values = (
             torch.cat((past.to(new.dtype), new), dim=2)
             for part, new in enumerate((key_states, value_states))
-            if (past := store.read(self.index, part, store.before)) is not None
+            if (past := block_manager.read(self.index, part, block_manager.before)) is not None
         )
         return keys, values
 
     def get_seq_length(self) -> int:
         """In columns of the padded text, as for any cache."""
-        return (self.store.before if self.index in self.store.unwritten else self.store.rows).columns
+        return (
+            self.block_manager.before if self.index in self.block_manager.unwritten else self.block_manager.rows
+        ).columns
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0
 
     def get_max_length(self) -> int:
-        return -1 if self.store.max_length is None else self.store.max_length
+        return -1 if self.block_manager.max_length is None else self.block_manager.max_length
 
 
 class FlashCache(Cache):
@@ -108,7 +114,7 @@ class FlashCache(Cache):
         max_batch_size: The most rows, beams included.
         max_cache_len: The most real tokens in a row. With both limits the memory is allocated once, by the first
             forward pass. Otherwise it grows with the tokens.
-        dtype: The type to store, which may be `torch.float8_e4m3fn`. By default it is that for a model that was
+        dtype: The type to block_manager, which may be `torch.float8_e4m3fn`. By default it is that for a model that was
             quantized with its cache, and else the type of the model's keys.
     """
 
@@ -126,9 +132,9 @@ class FlashCache(Cache):
         if dtype is not None and dtype not in STORAGE_TYPES:
             raise ValueError(f"dtype must be one of {', '.join(map(str, STORAGE_TYPES))}, not {dtype}.")
         count = config.get_text_config(decoder=True).num_hidden_layers
-        self.store = Store(count, max_batch_size, max_cache_len, dtype)
+        self.block_manager = BlockManager(count, max_batch_size, max_cache_len, dtype)
         self.runner: Any = None  # of the `generate` call that is using this cache
-        super().__init__(layers=[FlashLayer(self.store, index) for index in range(count)])
+        super().__init__(layers=[FlashLayer(self.block_manager, index) for index in range(count)])
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"runner": None}
@@ -136,7 +142,11 @@ class FlashCache(Cache):
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, None]]:
         """Each layer's keys and values over all columns, as `DynamicCache(cache)` takes them."""
         for layer in range(len(self.layers)):
-            yield self.store.read(layer, 0, self.store.rows), self.store.read(layer, 1, self.store.rows), None
+            yield (
+                self.block_manager.read(layer, 0, self.block_manager.rows),
+                self.block_manager.read(layer, 1, self.block_manager.rows),
+                None,
+            )
 
     @property
     def is_initialized(self) -> bool:
@@ -146,16 +156,16 @@ class FlashCache(Cache):
     @property
     def lengths(self) -> list[int]:
         """Each row's number of real tokens."""
-        return self.store.rows.lengths.tolist()
+        return self.block_manager.rows.lengths.tolist()
 
     @property
     def nbytes(self) -> int:
         """The memory that the pages take."""
-        return sum(pool.pages.nbytes for pool in self.store.pools if pool is not None)
+        return sum(pool.pages.nbytes for pool in self.block_manager.pools if pool is not None)
 
     @property
     def batch_size(self) -> int:
-        return len(self.store.rows) or -1
+        return len(self.block_manager.rows) or -1
 
     @property
     def max_cache_len(self) -> int:
@@ -164,42 +174,42 @@ class FlashCache(Cache):
 
     def reset(self) -> None:
         """Forget every token. A cache with both limits keeps its memory, and any other frees it."""
-        self.store.reset()
+        self.block_manager.reset()
 
     def crop(self, tokens_to_remove: int | Tensor) -> None:
         """Remove the last `-tokens_to_remove` columns."""
         if (change := int(tokens_to_remove)) > 0:
             raise ValueError(f"crop takes the number of columns to remove as a negative number, not {change}.")
-        self.store.crop(max(self.store.rows.columns + change, 0))
+        self.block_manager.crop(max(self.block_manager.rows.columns + change, 0))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.store.rows.columns:
-            self.store.select(np.arange(len(self.store.rows))[torch.as_tensor(indices).cpu().numpy()])
+        if self.block_manager.rows.columns:
+            self.block_manager.select(np.arange(len(self.block_manager.rows))[torch.as_tensor(indices).cpu().numpy()])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.store.select(np.arange(len(self.store.rows)).repeat(repeats))
+        self.block_manager.select(np.arange(len(self.block_manager.rows)).repeat(repeats))
 
     def move_padding(self, real: Tensor) -> None:
         """Let the same tokens stand in other columns: `real` replaces the first columns' mask."""
-        padded = self.store.rows.real()
+        padded = self.block_manager.rows.real()
         padded[:, : real.shape[1]] = real.cpu().numpy()
-        self.store.rows = replace(self.store.rows, padded=padded)
+        self.block_manager.rows = replace(self.block_manager.rows, padded=padded)
 
     def reconcile(self, batch: Batch) -> tuple[Batch, bool]:
         """The batch, given the cache's own padding if it has no mask, and whether it sees all the cached tokens."""
         if not batch.past:
             return batch, True
-        if len(self.store.rows) != batch.rows:
-            raise ValueError(f"The cache holds {len(self.store.rows)} rows, but the batch has {batch.rows}.")
-        held = torch.from_numpy(self.store.rows.real()[:, : batch.past])
+        if len(self.block_manager.rows) != batch.rows:
+            raise ValueError(f"The cache holds {len(self.block_manager.rows)} rows, but the batch has {batch.rows}.")
+        held = torch.from_numpy(self.block_manager.rows.real()[:, : batch.past])
         if batch.real is None:
             return replace(batch, real=torch.nn.functional.pad(held, (0, batch.columns), value=True)), True
         asked = batch.real[:, : batch.past]
         sees_all = torch.equal(asked, held)
-        if (asked & ~held).any() or (not sees_all and self.store.rows.first.any()):
+        if (asked & ~held).any() or (not sees_all and self.block_manager.rows.first.any()):
             raise ValueError(
                 "attention_mask asks for tokens that the cache does not hold: it differs from the earlier one."
             )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..ops.fp8 import FP8, from_fp8, to_fp8
-from .pages import PAGE_SIZE
+from .block_table import PAGE_SIZE
 
 # The static FP8 scales of keys and of values. Without one, each token's head has its own.
 StaticScales = tuple[Tensor | None, Tensor | None]

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from .pages import Counts, Flags
+from .block_table import Counts, Flags
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,6 @@ class Rows:
     def select(self, rows: Counts) -> Self:
         return replace(self, lengths=self.lengths[rows], first=self.first[rows], padded=self.padded[rows])
 
-    def holds_window(self, reach: int) -> bool:
-        """Whether each row still has the `reach` tokens that its next one sees, or all of them for -1."""
-        return not (self.first > (0 if reach < 0 else np.maximum(self.lengths - reach, 0))).any()
+    def holds_window(self, window_left: int) -> bool:
+        """Whether each row still has the `window_left` tokens that its next one sees, or all of them for -1."""
+        return not (self.first > (0 if window_left < 0 else np.maximum(self.lengths - window_left, 0))).any()

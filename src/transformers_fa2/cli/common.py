@@ -15,7 +15,7 @@ from .. import fp8
 from ..kernels.devices import capability
 from ..models import ATTENTION_CLASSES
 from ..models.settings import FLASH_ATTENTION_2
-from ..ops.backends import BackendUnavailableError
+from ..ops.availability import BackendUnavailableError
 
 
 class DataType(StrEnum):

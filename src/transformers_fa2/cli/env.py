@@ -10,7 +10,7 @@ import typer
 from .. import __version__
 from ..kernels.devices import capability
 from ..ops.attention import Traits, explain
-from ..ops.backends import BACKENDS, BackendUnavailableError
+from ..ops.availability import BACKENDS, BackendUnavailableError
 from .common import DataType, find_device
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from ..ops.backends import triton_obstacle
+from ..ops.availability import triton_obstacle
 
 
 def memory_bytes(device: torch.device) -> dict[str, int]:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache import Step, Store
-from ..ops.transfer import upload
+from ..cache import BlockManager, CacheStep
+from ..ops.host_copy import upload
 
 
 class Descriptor:
@@ -26,12 +26,12 @@ class Descriptor:
     def pools(self, layer: int) -> tuple[Tensor, Tensor]:
         return self._values[2 + 2 * layer], self._values[3 + 2 * layer]
 
-    def load(self, store: Store, step: Step) -> None:
+    def load(self, block_manager: BlockManager, step: CacheStep) -> None:
         """Rows and tokens beyond the step's get no keys and no slot."""
-        table = store.table.on(self._values.device)
+        table = block_manager.table.on(self._values.device)
         values = np.zeros(self._size, dtype=np.int64)
         values[:2] = table.data_ptr(), table.stride(0)
-        values[2 : self._lengths_at] = store.addresses()
+        values[2 : self._lengths_at] = block_manager.addresses()
         values[self._lengths_at :][: len(step.counts)] = step.before + step.counts
         values[self._slots_at :] = -1
         values[self._slots_at :][: len(step.slots)] = step.slots

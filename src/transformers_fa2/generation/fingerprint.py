@@ -77,7 +77,7 @@ class Fingerprint:
             if not self._add_value(value) and self.obstacle is None:
                 self.obstacle = Obstacle(
                     f"{path}.{name} holds a {type(value).__name__}, whose changes a graph would miss",
-                    "Store a number or a tensor on the GPU there, or delete the attribute.",
+                    "BlockManager a number or a tensor on the GPU there, or delete the attribute.",
                 )
         for name, child in module._modules.items():
             self._add_module(f"{path}.{name}", child)

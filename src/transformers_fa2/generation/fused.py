@@ -7,14 +7,14 @@ from torch import Tensor
 
 from ..cache import PAGE_SIZE
 from ..kernels.append import Fp8Cache, HeadNorm, rotate_append
-from ..kernels.decode import Keys, decode
+from ..kernels.attention.paged import Keys, decode
 from ..kernels.fp8.decode import fp8_decode
 from ..models import Backbone
 from ..models.attention import fp8_cache_scales
 from ..models.paged import PagedAttention
 from ..models.settings import settings_of
 from ..ops.attention import Options
-from ..ops.backends import without_autocast
+from ..ops.availability import without_autocast
 from .descriptor import Descriptor
 from .projections import as_norm, normalize, project
 
@@ -81,7 +81,7 @@ class FusedLayers:
         q, k, v = rotate_append((q, k, v), rotary, norms, eps, pools, descriptor.slots, fp8)
 
         if self.paged is not None and not self.paged.is_decode:
-            pool = self.paged.store.pool(attention.layer_idx, k.shape[1:], k.dtype, k.device)
+            pool = self.paged.block_manager.pool(attention.layer_idx, k.shape[1:], k.dtype, k.device)
             options = Options(scale, self.left, 0)
             return self.paged.attend_gathered(pool, q, k, v, options, settings_of(attention).backend)
         _, kv_heads, head_dim = k.shape

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..cache import Step, Store
+from ..cache import BlockManager, CacheStep
+from ..integers import cdiv
 from .capture import Arena, CapturedGraph
 from .descriptor import Descriptor
 
@@ -24,7 +25,7 @@ def bucket(rows: int) -> int:
     """The batch size that a graph for `rows` is captured at: a power of two up to 16, then within an eighth."""
     size = 1 << (rows - 1).bit_length()
     unit = size if size <= 16 else max(size // 16, 16)
-    return -(-rows // unit) * unit
+    return cdiv(rows, unit) * unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +44,8 @@ class DecodeStep:
             self.inputs = tuple(like.new_zeros(rows, *like.shape[1:]) for like in inputs)
         self.graph: CapturedGraph | None = None
 
-    def load(self, store: Store, step: Step, inputs: tuple[Tensor, ...]) -> None:
-        self.descriptor.load(store, step)
+    def load(self, block_manager: BlockManager, step: CacheStep, inputs: tuple[Tensor, ...]) -> None:
+        self.descriptor.load(block_manager, step)
         for buffer, tensor in zip(self.inputs, inputs, strict=True):
             (buffer if tensor.shape == buffer.shape else buffer[: len(tensor)]).copy_(tensor)
 

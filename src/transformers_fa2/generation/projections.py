@@ -15,12 +15,12 @@ from ..fp8 import Fp8Linear
 from ..kernels import Norm
 from ..kernels import activation as activation_kernels
 from ..kernels import norm as norm_kernels
+from ..kernels.configs import streams_weights
 from ..kernels.fp8.pointwise import add_scaled, quantize
 from ..kernels.linear import Scales, streamed_linear
-from ..kernels.tiles import streams_weights
 from ..models.fused import ACTIVATIONS, FusedNorm
 from ..models.lora import call_linear
-from ..ops.fp8 import fits_fp8_units, has_fp8_units, multiply
+from ..ops.fp8 import fits_fp8_tensor_cores, has_fp8_tensor_cores, multiply
 
 # Up to here cuBLAS's FP8 product, which splits the inputs, beats the one that applies a scale a row.
 MAX_UNSCALED_TOKENS = 512
@@ -54,7 +54,7 @@ def as_norm(module: Any, like: Tensor) -> Norm | None:
 
 def normalize(module: Any, x: Tensor) -> Tensor:
     norm = as_norm(module, x)
-    return module(x).to(x.dtype) if norm is None else norm_kernels.normalize(x, norm, x.dtype, chained=True)
+    return module(x).to(x.dtype) if norm is None else norm_kernels.normalize(x, norm, x.dtype, pdl=True)
 
 
 def project(
@@ -70,7 +70,7 @@ def project(
     `add_to` takes the output in place.
     """
     like, name = x.x if isinstance(x, Activated) else x, ACTIVATIONS.get(type(activation).__name__)
-    is_fp8 = all(type(linear) is Fp8Linear for linear in linears) and (has_fp8_units(like.device) or like.is_cpu)
+    is_fp8 = all(type(linear) is Fp8Linear for linear in linears) and (has_fp8_tensor_cores(like.device) or like.is_cpu)
     is_plain = is_fp8 or all(type(linear) is nn.Linear and _has_plain_weight(linear, like) for linear in linears)
     sizes = [len(linear.weight) for linear in linears] if is_plain else []
     if (
@@ -87,7 +87,7 @@ def project(
     first = linears[0]
     if is_fp8:
         codes, scales = _codes(x, norm, first.input_scale)
-        if add_to is not None and len(codes) <= MAX_UNSCALED_TOKENS and fits_fp8_units(first.weight, like.dtype):
+        if add_to is not None and len(codes) <= MAX_UNSCALED_TOKENS and fits_fp8_tensor_cores(first.weight, like.dtype):
             one = _one(like.device)
             sums = torch._scaled_mm(codes, first.weight.T, one, one, out_dtype=torch.float32)
             return [add_scaled(add_to, sums, scales, first.weight_scale, first.bias)]
@@ -111,7 +111,7 @@ def _one(device: torch.device) -> Tensor:
 
 def _evaluated(x: Tensor | Activated, norm: Any) -> Tensor:
     if isinstance(x, Activated):
-        return activation_kernels.activation(*x, overwrite=True, chained=True)
+        return activation_kernels.activation(*x, overwrite=True, pdl=True)
     return x if norm is None else normalize(norm, x)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import Cache
 
 from ..cache import FlashCache
-from ..compat import empty_cache
+from ..compat import reset_cache
 from ..models.history import last_real_column
 
 
@@ -30,7 +30,7 @@ def fit_to_prompt(cache: Cache | None, mask: Tensor | None, width: int, first_in
     if keep >= max(first_input, 1):
         with contextlib.suppress(ValueError):  # a window has moved on too far
             if isinstance(cache, FlashCache) and mask is not None and len(mask) == cache.batch_size:
-                cache.store.drop_tails((mask[:, :past] != 0).cpu().numpy())
+                cache.block_manager.drop_tails((mask[:, :past] != 0).cpu().numpy())
             if keep == past:
                 return keep
             if _can_crop(cache):
@@ -40,7 +40,7 @@ def fit_to_prompt(cache: Cache | None, mask: Tensor | None, width: int, first_in
         raise ValueError(
             f"The cache cannot go back to column {keep}, where this prompt leaves it. Pass the whole text."
         )
-    empty_cache(cache)
+    reset_cache(cache)
     return 0
 
 

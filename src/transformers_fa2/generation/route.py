@@ -13,8 +13,8 @@ from ..models.attention import fp8_cache_scales
 from ..models.classes import stock_class_of
 from ..models.plain import Obstacle, why_not_plain
 from ..models.settings import settings_of
-from ..ops.backends import HALF_TYPES, inference_obstacle
-from ..ops.fp8 import FP8, has_fp8_units
+from ..ops.availability import HALF_TYPES, inference_obstacle
+from ..ops.fp8 import FP8, has_fp8_tensor_cores
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ def _why_not_fused(
     backbone: Backbone, modules: list[tuple[str, nn.Module]], cache_dtype: torch.dtype | None
 ) -> Obstacle | None:
     first, weight = backbone.layers[0].self_attn, backbone.embed_tokens.weight
-    if (cache_dtype == FP8 or fp8_cache_scales(first)) and weight.is_cuda and not has_fp8_units(weight.device):
+    if (cache_dtype == FP8 or fp8_cache_scales(first)) and weight.is_cuda and not has_fp8_tensor_cores(weight.device):
         return Obstacle("the cache is in FP8, and the GPU has no FP8 units", "Keep the cache in 16 bits.")
     if first.attention_dtype(weight.device) != weight.dtype or cache_dtype not in (None, FP8, weight.dtype):
         return Obstacle("the weights, the autocast and the cache differ in type", ONE_HALF_TYPE)

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache import Step, Store
-from ..cache.pages import Counts
+from ..cache import BlockManager, CacheStep
+from ..cache.block_table import Counts
 from ..models import Backbone, FlashAttention2
 from ..models.attention import fp8_cache_scales
 from ..models.paged import PagedAttention
 from ..models.plain import Obstacle
 from ..models.plan import Plan
 from ..models.settings import has_moving_frequencies
-from ..ops.transfer import upload
+from ..ops.host_copy import upload
 from ..padding import Batch
 from .descriptor import Descriptor
 from .fingerprint import Fingerprint
@@ -56,8 +56,8 @@ class Runner:
     The host bounds a small model's step, so what does not change between steps is looked up here, once.
     """
 
-    def __init__(self, backbone: Backbone, attention: type[FlashAttention2], store: Store) -> None:
-        self.backbone, self.attention, self.store = backbone, attention, store
+    def __init__(self, backbone: Backbone, attention: type[FlashAttention2], block_manager: BlockManager) -> None:
+        self.backbone, self.attention, self.block_manager = backbone, attention, block_manager
         self.chunk_tokens: int | None = None
         self.is_generating = False
         self.watches_model = False  # whether a user's code runs between the steps, and may change the model
@@ -69,14 +69,14 @@ class Runner:
         self._look_at_model()
 
     def _look_at_model(self) -> None:
-        backbone, store, layers = self.backbone, self.store, self.backbone.config.num_hidden_layers
-        if len(store.pools) != layers:
-            raise ValueError(f"The cache has {len(store.pools)} layers, but the model has {layers}.")
+        backbone, block_manager, layers = self.backbone, self.block_manager, self.backbone.config.num_hidden_layers
+        if len(block_manager.pools) != layers:
+            raise ValueError(f"The cache has {len(block_manager.pools)} layers, but the model has {layers}.")
         if obstacle := why_no_flash_cache(backbone):
             raise ValueError(f"This model cannot use a FlashCache, because {obstacle.reason}. {obstacle.remedy}")
         self._attentions = dict(attention_by_layer(backbone))
-        store.expect({layer: fp8_cache_scales(module) for layer, module in self._attentions.items()})
-        self.route = choose_route(backbone, self.attention, store.stored_dtype)
+        block_manager.expect({layer: fp8_cache_scales(module) for layer, module in self._attentions.items()})
+        self.route = choose_route(backbone, self.attention, block_manager.stored_dtype)
         self._has_moving_frequencies = has_moving_frequencies(backbone.config)
         self._most_kv_heads: int | None = None  # known once the fused layers have their pages
         self._fingerprint: Fingerprint | None = None
@@ -108,9 +108,9 @@ class Runner:
 
     def run_batch(self, batch: Batch, inputs: Tensor, keep: int) -> Tensor:
         """The last hidden states of the last `keep` columns, or of all for 0. `inputs` are ids or embeddings."""
-        store, weight = self.store, self.backbone.embed_tokens.weight
+        block_manager, weight = self.block_manager, self.backbone.embed_tokens.weight
         keep = min(keep or batch.columns, batch.columns)
-        rows, columns = np.nonzero(store.new_columns)
+        rows, columns = np.nonzero(block_manager.new_columns)
         inputs, positions = inputs.to(weight.device), batch.column_positions().numpy()
         like = inputs if inputs.is_floating_point() else weight
         output = like.new_zeros(batch.rows * keep, self.backbone.config.hidden_size)
@@ -119,7 +119,7 @@ class Runner:
             self._take_route(Route(None, obstacle, obstacle))
 
         start = 0
-        for counts in chunks(store.new_columns.sum(1), self.chunk_tokens):
+        for counts in chunks(block_manager.new_columns.sum(1), self.chunk_tokens):
             end = start + counts.sum()
             row, column = rows[start:end], columns[start:end]
             start = end
@@ -135,7 +135,7 @@ class Runner:
             hidden = self._run_layers(counts, inputs[row_index, column_index], position_ids)
             output.index_copy_(0, target_index, hidden.index_select(0, kept_index).to(output.dtype))
         self.has_prefilled = True
-        store.unwritten.clear()  # the fused kernels write the pages themselves
+        block_manager.unwritten.clear()  # the fused kernels write the pages themselves
         return output.unflatten(0, (batch.rows, keep))
 
     def run_decode_step(self, inputs: Tensor, positions: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ class Runner:
         rows, device = inputs.shape[0], self.backbone.embed_tokens.weight.device
         tokens, positions = inputs.to(device).squeeze(1), positions.to(device).squeeze(1).expand(rows)
         hidden = self._run_layers(np.ones(rows, dtype=np.int64), tokens, positions)
-        self.store.unwritten.clear()
+        self.block_manager.unwritten.clear()
         return hidden.unsqueeze(1)
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -154,33 +154,41 @@ class Runner:
 
     def _run_layers(self, counts: Counts, tokens: Tensor, positions: Tensor) -> Tensor:
         """`tokens` are `(tokens,)` ids or `(tokens, hidden_size)` embeddings: `counts` of each row."""
-        backbone, store, route = self.backbone, self.store, self.route
-        step, layers = store.advance(counts), len(store.pools)
+        backbone, block_manager, route = self.backbone, self.block_manager, self.route
+        step, layers = block_manager.advance(counts), len(block_manager.pools)
         if route.why_not_fused:
             hidden, cos, sin = (tensor[None] for tensor in self._embed(tokens, positions))
-            plan = Plan(Batch(1, len(tokens)), None, store.reach, flat=True, paged=PagedAttention(store, step))
+            plan = Plan(
+                Batch(1, len(tokens)),
+                None,
+                block_manager.window_left,
+                flat=True,
+                paged=PagedAttention(block_manager, step),
+            )
             return run_unfused(backbone, hidden, (cos, sin), plan)[0]
 
-        if self._most_kv_heads is None or not store.before.columns:
+        if self._most_kv_heads is None or not block_manager.before.columns:
             self._most_kv_heads = self._allocate_pages()
-        is_decode_step = store.before.columns and (counts == 1).all()
+        is_decode_step = block_manager.before.columns and (counts == 1).all()
         if is_decode_step and len(counts) <= MAX_GRAPH_ROWS and self._can_use_graphs():
             return self._replay(step, tokens, positions)
         descriptor = Descriptor(layers, len(counts), len(tokens), tokens.device)
-        descriptor.load(store, step)
+        descriptor.load(block_manager, step)
         splits = self._splits(step, len(counts), tokens.device)
-        return self._fused(descriptor, splits, PagedAttention(store, step))(*self._embed(tokens, positions))
+        return self._fused(descriptor, splits, PagedAttention(block_manager, step))(*self._embed(tokens, positions))
 
     def _fused(self, descriptor: Descriptor, splits: int, paged: PagedAttention | None) -> Callable[..., Tensor]:
         from .fused import FusedLayers
 
-        return FusedLayers(self.backbone, descriptor, self.store.reach, splits, paged, self.store.is_fp8)
+        return FusedLayers(
+            self.backbone, descriptor, self.block_manager.window_left, splits, paged, self.block_manager.is_fp8
+        )
 
     def _allocate_pages(self) -> int:
         """Give each layer pages for its own heads, whose addresses the kernels need. Returns the most KV heads."""
         weight = self.backbone.embed_tokens.weight
         for layer, attention in self._attentions.items():
-            self.store.pool(layer, (attention.kv_heads, attention.head_dim), weight.dtype, weight.device)
+            self.block_manager.pool(layer, (attention.kv_heads, attention.head_dim), weight.dtype, weight.device)
         return max(attention.kv_heads for attention in self._attentions.values())
 
     def _can_use_graphs(self) -> bool:
@@ -189,20 +197,27 @@ class Runner:
             self._take_route(replace(self.route, why_no_graphs=self._fingerprint.obstacle))
         return self.route.why_no_graphs is None
 
-    def _replay(self, step: Step, tokens: Tensor, positions: Tensor) -> Tensor:
+    def _replay(self, step: CacheStep, tokens: Tensor, positions: Tensor) -> Tensor:
         """Replay the graph for this step. Without one, run the step from Python, and capture it for the next time."""
         assert self._fingerprint is not None
         # Frequencies that move are decided on the host, so that kind of RoPE stays outside the graph.
         inputs = self._embed(tokens, positions) if self._has_moving_frequencies else (tokens, positions)
-        rows, layers, device = len(step.counts), len(self.store.pools), tokens.device
+        rows, layers, device = len(step.counts), len(self.block_manager.pools), tokens.device
         size = bucket(rows)
         splits = self._splits(step, size, device)
-        shape = size, layers, self.store.reach, self.store.is_fp8, splits, *(tensor.dtype for tensor in inputs)
+        shape = (
+            size,
+            layers,
+            self.block_manager.window_left,
+            self.block_manager.is_fp8,
+            splits,
+            *(tensor.dtype for tensor in inputs),
+        )
         graphs = graphs_of(self.backbone)
         with graphs.turn(device):
             self._model_key = self._model_key or graphs.key_for(self._fingerprint.facts)
             decode_step = graphs.get((self._model_key, shape)) or DecodeStep(size, layers, inputs)
-            decode_step.load(self.store, step, inputs)
+            decode_step.load(self.block_manager, step, inputs)
             hidden = None if decode_step.graph is None else decode_step.graph.replay()[:rows].clone()
             if self._checks_after_launch and not self._fingerprint.is_current():
                 self._model_key = None  # so that the repeated pass checks first
@@ -232,15 +247,15 @@ class Runner:
                 )
                 self._take_route(replace(self.route, why_no_graphs=obstacle))
 
-    def _splits(self, step: Step, rows: int, device: torch.device) -> int:
+    def _splits(self, step: CacheStep, rows: int, device: torch.device) -> int:
         """Enough to fill the GPU, and more where a few long rows would keep it waiting. Each choice is a graph."""
-        from ..kernels.decode import MAX_SPLITS, splits_to_fill
+        from ..kernels.attention.paged import MAX_SPLITS, splits_to_fill
         from ..kernels.fp8.decode import fp8_splits_to_fill
 
         assert self._most_kv_heads is not None
-        to_fill = fp8_splits_to_fill if self.store.is_fp8 else splits_to_fill
-        splits, reach = to_fill(device, rows * self._most_kv_heads), self.store.reach
+        to_fill = fp8_splits_to_fill if self.block_manager.is_fp8 else splits_to_fill
+        splits, window_left = to_fill(device, rows * self._most_kv_heads), self.block_manager.window_left
         if len(step.before) < 4:
             return splits
-        lengths = step.before if reach < 0 else np.minimum(step.before, reach)
+        lengths = step.before if window_left < 0 else np.minimum(step.before, window_left)
         return min(8 * splits, MAX_SPLITS) if lengths.max() > max(2048, 3 * lengths.sum() / len(lengths)) else splits

@@ -17,7 +17,7 @@ from ..models.plain import Obstacle, is_library_code, why_not_plain
 from ..models.plan import PLAN, Plan, Sealed, empty_mask, make_plan, wants_weights
 from ..models.settings import has_moving_frequencies, settings_of
 from ..ops.attention.dispatch import MAX_TOKENS
-from ..ops.transfer import upload
+from ..ops.host_copy import upload
 from ..padding import Batch
 from .cached import forward_over_pages
 from .swapping import ensure_swapped

@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import ModelOutput
 
-from ..cache import Store
-from ..cache.pages import Flags
+from ..cache import BlockManager
+from ..cache.block_table import Flags
 from ..compat import CACHE
 from ..generation import ModelChanged, Runner
 from ..models import Backbone, FlashAttention2
@@ -32,7 +32,7 @@ def forward_over_pages(
 ) -> ModelOutput:
     """`keep` is how many last columns the caller needs, 0 for all. None asks for the stock forward."""
     cache, config = kwargs[CACHE], backbone.config
-    store, runner = cache.store, cache.runner or Runner(backbone, attention, cache.store)
+    block_manager, runner = cache.block_manager, cache.runner or Runner(backbone, attention, cache.block_manager)
     states = kwargs.get("output_hidden_states", config.output_hidden_states)
     wants_more = wants_weights(config, kwargs) or (states is not None and states is not False)
     needs_stock = keep is None or wants_more or torch.is_grad_enabled()
@@ -40,7 +40,7 @@ def forward_over_pages(
         not needs_stock
         and runner.trusts_steps
         and runner.has_prefilled
-        and _is_one_more_column(store, inputs, kwargs.get("attention_mask"))
+        and _is_one_more_column(block_manager, inputs, kwargs.get("attention_mask"))
     )
     if runner.watches_model:
         runner.watch_model(is_decode_step)
@@ -49,9 +49,9 @@ def forward_over_pages(
     if is_fast and is_decode_step:
         positions = kwargs.get("position_ids")
         if positions is None:
-            positions = torch.full((1, 1), store.rows.columns, device=inputs.device)
+            positions = torch.full((1, 1), block_manager.rows.columns, device=inputs.device)
         try:
-            with _appending(store, np.ones((len(inputs), 1), dtype=bool), store.reach):
+            with _appending(block_manager, np.ones((len(inputs), 1), dtype=bool), block_manager.window_left):
                 hidden = runner.run_decode_step(inputs, positions)
         except ModelChanged:
             return forward_over_pages(backbone, attention, inputs, kwargs, make_plan, run_stock, keep)
@@ -60,29 +60,33 @@ def forward_over_pages(
     plan = make_plan()
     batch = plan.batch
     real = batch.real_columns()[:, batch.past :].numpy()
-    with _appending(store, real, plan.left):
+    with _appending(block_manager, real, plan.left):
         if is_fast and plan.reads_pages and plan.right == 0 and not batch.is_packed:
             hidden = runner.run_batch(batch, inputs, keep or 0)
             plan.leave_history(cache)
             return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache})
-        paged = PagedAttention(store, store.advance(real.sum(1)), batch.offsets if batch.is_packed else None)
+        paged = PagedAttention(
+            block_manager, block_manager.advance(real.sum(1)), batch.offsets if batch.is_packed else None
+        )
         return run_stock(replace(plan, paged=paged) if plan.reads_pages else plan)
 
 
-def _is_one_more_column(store: Store, inputs: Tensor, mask: Tensor | None) -> bool:
-    rows = len(store.rows)
-    return inputs.shape[:2] == (rows, 1) and (mask is None or mask.shape == (rows, store.rows.columns + 1))
+def _is_one_more_column(block_manager: BlockManager, inputs: Tensor, mask: Tensor | None) -> bool:
+    rows = len(block_manager.rows)
+    return inputs.shape[:2] == (rows, 1) and (mask is None or mask.shape == (rows, block_manager.rows.columns + 1))
 
 
 @contextlib.contextmanager
-def _appending(store: Store, real: Flags, reach: int) -> Iterator[None]:
+def _appending(block_manager: BlockManager, real: Flags, window_left: int) -> Iterator[None]:
     """Open a pass. If it fails, the cache is left as it was."""
-    store.open(real, reach)
+    block_manager.open(real, window_left)
     try:
         yield
     except BaseException:
-        store.roll_back()
+        block_manager.roll_back()
         raise
-    if len(store.unwritten) == len(store.pools):  # gradient checkpointing has kept the cache from the layers
-        store.roll_back()
-    store.unwritten.clear()
+    if len(block_manager.unwritten) == len(
+        block_manager.pools
+    ):  # gradient checkpointing has kept the cache from the layers
+        block_manager.roll_back()
+    block_manager.unwritten.clear()

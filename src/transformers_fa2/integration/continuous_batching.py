@@ -11,7 +11,7 @@ from transformers.generation.continuous_batching.input_outputs import Continuous
 
 from ..models import FlashAttention2, is_ours
 from ..models.settings import settings_of
-from ..ops.backends import gpu_obstacle
+from ..ops.availability import gpu_obstacle
 from .wrapping import Change, Method, wrap, wrap_flash, wrap_function
 
 

@@ -12,8 +12,8 @@ from ..models.attention import fp8_cache_scales
 from ..models.lora import is_lora, why_peft_runs
 from ..models.settings import is_flash, settings_of
 from ..ops.attention import Traits, explain
-from ..ops.backends import HALF_TYPES, BackendUnavailableError
-from ..ops.fp8 import has_fp8_units
+from ..ops.availability import HALF_TYPES, BackendUnavailableError
+from ..ops.fp8 import has_fp8_tensor_cores
 from ..ops.fusing import can_fuse
 from .backbone import why_rows
 from .heads import why_no_fused_loss, why_stock_head
@@ -62,7 +62,7 @@ def _lines(model: nn.Module, backbone: Backbone, attention: type[FlashAttention2
 def _fp8_lines(backbone: Backbone, attention: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[str]:
     if linear := next((module for module in backbone.modules() if isinstance(module, Fp8Linear)), None):
         inputs = "a scale a token" if linear.input_scale is None else "static scales"
-        is_fast = has_fp8_units(device) and dtype in HALF_TYPES
+        is_fast = has_fp8_tensor_cores(device) and dtype in HALF_TYPES
         how = "multiplied on the FP8 units" if is_fast else "expanded for each use, with no FP8 units for this type"
         yield f"  FP8 weights: {how}; inputs have {inputs}"
     if scales := fp8_cache_scales(attention):

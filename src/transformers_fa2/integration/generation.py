@@ -163,7 +163,7 @@ def _running(
         yield
         return
     ensure_swapped(backbone, attention)
-    runner, store = Runner(backbone, attention, cache.store), cache.store
+    runner, block_manager = Runner(backbone, attention, cache.block_manager), cache.block_manager
     runner.is_generating = True
     report_lost_graphs(backbone, runner.route.why_no_graphs)
     rows, prompt_ids = kwargs["input_ids"].shape
@@ -183,15 +183,15 @@ def _running(
         runner.route.why_no_graphs is None
         and runs_only_library_code
         and not (config.is_assistant or kwargs.get("synced_gpus"))
-        and (store.max_length is None or final_columns <= store.max_length)
+        and (block_manager.max_length is None or final_columns <= block_manager.max_length)
     )
-    cache.runner, store.final_columns = runner, None if config.is_assistant else final_columns
+    cache.runner, block_manager.final_columns = runner, None if config.is_assistant else final_columns
     try:
         yield
     finally:
-        cache.runner = store.final_columns = None
+        cache.runner = block_manager.final_columns = None
         if not config.is_assistant:
-            store.recorded = None
+            block_manager.recorded = None
 
 
 def _is_stock_callback(callback: Any) -> bool:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..compat import kept_columns
-from ..ops.transfer import upload
+from ..ops.host_copy import upload
 
 
 def ignored_label(kwargs: Mapping[str, Any]) -> int:

@@ -7,7 +7,7 @@ from torch import nn
 from ..generation.graphs import GRAPHS_ATTRIBUTE
 from ..models import ATTENTION_CLASSES, Backbone, FlashAttention2
 from ..models.settings import FLASH_ATTENTION_2, SETTINGS_ATTRIBUTE, Settings, is_flash
-from ..ops.backends import Backend
+from ..ops.availability import Backend
 from .hub_kernels import remove_default_kernels
 from .swapping import backbones, sync_classes
 

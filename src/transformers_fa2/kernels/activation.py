@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .chaining import chain, join_chain, launch
+from ..integers import cdiv
+from .launch import launch, launch_with_pdl, pdl_wait
 
 BLOCK = 1024
 _ROOT_OF_HALF = tl.constexpr(0.7071067811865476)
@@ -64,10 +65,10 @@ def _elements(tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def activation_kernel(
-    X, Up, Out, tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, CHAINED: tl.constexpr
+    X, Up, Out, tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr
 ):
     offsets, mask = _elements(tokens, SIZE, BLOCK)
-    join_chain(CHAINED)
+    pdl_wait(PDL)
     x = activate(tl.load(X + offsets, mask=mask).to(tl.float32), ACTIVATION)
     if Up is not None:
         x *= tl.load(Up + offsets, mask=mask).to(tl.float32)
@@ -89,14 +90,14 @@ def activation_gradient_kernel(
 
 
 def _grid(x: Tensor) -> tuple[int]:
-    return (-(-x.numel() // BLOCK),)
+    return (cdiv(x.numel(), BLOCK),)
 
 
-def activation(name: str, x: Tensor, up: Tensor | None = None, *, overwrite: bool, chained: bool = False) -> Tensor:
+def activation(name: str, x: Tensor, up: Tensor | None = None, *, overwrite: bool, pdl: bool = False) -> Tensor:
     """`name(x) * up`, for two tensors of one shape. With `overwrite` it takes the place of a contiguous `x`."""
     x, up = x.contiguous(), None if up is None else up.contiguous()
     out, size = x if overwrite else torch.empty_like(x), x.shape[-1]
-    chain(activation_kernel, _grid(x), x, up, out, x.numel() // size, size, BLOCK, name, on=chained)
+    launch_with_pdl(activation_kernel, _grid(x), x, up, out, x.numel() // size, size, BLOCK, name, on=pdl)
     return out
 
 

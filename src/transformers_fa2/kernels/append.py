@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .chaining import chain, join_chain, power_of_two, resolve
+from ..integers import cdiv, next_power_of_two
 from .fp8.rounding import page_of, scale_for, to_codes
+from .launch import launch_with_pdl, pdl_wait, resolve
 from .rotary import load_factors, partners_of
 
 # A LayerNorm's weight and bias.
@@ -77,7 +78,7 @@ def rotate_append_kernel(
     KV_BLOCK: tl.constexpr,
     Q_BLOCK: tl.constexpr,
     FP8_PAGE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """A program owns `KV_BLOCK` KV heads of one token, and their query heads. A slot of -1 is not stored.
 
@@ -90,7 +91,7 @@ def rotate_append_kernel(
     slot = tl.load(Slots + token)
     stored_type: tl.constexpr = tl.float8e4nv if FP8_PAGE else K.dtype.element_ty
     k_pool, v_pool = resolve(KPool, stored_type), resolve(VPool, stored_type)
-    join_chain(CHAINED)
+    pdl_wait(PDL)
     cos, sin = load_factors(Cos + token * ROTARY_DIM, Sin + token * ROTARY_DIM, channels, partners, ROTARY_DIM)
 
     heads = first_head + tl.arange(0, KV_BLOCK)[:, None]
@@ -147,17 +148,17 @@ def rotate_append(
     q, k, v = states
     tokens, kv_heads, head_dim = k.shape
     group = q.shape[1] // kv_heads
-    kv_block = min(power_of_two(kv_heads), max(8 // power_of_two(group), 1))
+    kv_block = min(next_power_of_two(kv_heads), max(8 // next_power_of_two(group), 1))
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     v_out = v.new_empty(v.shape) if fp8.rounds else None
-    chain(
+    launch_with_pdl(
         rotate_append_kernel,
-        (tokens * -(-kv_heads // kv_block),),
+        (tokens * cdiv(kv_heads, kv_block),),
         q,
         *(k, v, q_out, k_out, v_out, *pools, slots, *rotary, *norms[0], *norms[1], *fp8.static),
         *((tensor.stride(0) if tokens > 1 else 0, tensor.stride(1)) for tensor in states),
-        *(eps, kv_heads, group, head_dim, rotary[0].shape[1], power_of_two(head_dim), kv_block),
-        *(power_of_two(kv_block * group), fp8.page_size),
+        *(eps, kv_heads, group, head_dim, rotary[0].shape[1], next_power_of_two(head_dim), kv_block),
+        *(next_power_of_two(kv_block * group), fp8.page_size),
         num_warps=2,
     )
     return q_out, k_out, v if v_out is None else v_out

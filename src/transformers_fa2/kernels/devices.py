@@ -15,7 +15,7 @@ def is_hopper(device: torch.device) -> bool:
     return capability(device)[0] == 9
 
 
-def can_chain(device: torch.device) -> bool:
+def has_pdl(device: torch.device) -> bool:
     """Whether it has programmatic dependent launch."""
     return capability(device) >= (9, 0)
 

@@ -14,11 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..integers import cdiv, next_power_of_two
 from . import Norm
 from .activation import activate
-from .chaining import chain, join_chain, power_of_two
+from .configs import linear_tile
 from .fp8 import FAST_SUM_INPUTS
-from .tiles import linear_tile
+from .launch import launch_with_pdl, pdl_wait
 
 _FAST_SUM_INPUTS = tl.constexpr(FAST_SUM_INPUTS)
 
@@ -87,7 +88,7 @@ def vector_kernel(
     ADD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """One token. A program owns `ROWS` outputs, and loads their first weights while the kernel before it drains.
 
@@ -100,7 +101,7 @@ def vector_kernel(
     if GATED:
         up_w = _stream(Weights[1] + starts, channels, INPUTS, COLUMNS)
         up_scales, up_bias = _of_rows(Scales[1], rows, 1.0), _of_rows(Biases[1], rows, 0.0)
-    join_chain(CHAINED)
+    pdl_wait(PDL)
     scale = 1.0 if XScales is None else tl.load(XScales)
 
     sums = tl.zeros([ROWS, COLUMNS // 8], tl.float32)
@@ -148,14 +149,14 @@ def matrix_kernel(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Up to `TOKENS` tokens. A program owns `ROWS` outputs of all of them; the weights are the product's tall side."""
     weight, scales, bias, rows, is_row, outputs = _locate(Weights, Scales, Biases, SIZES, ROWS, GATED)
     starts = rows.to(tl.int64)[:, None] * INPUTS
     token = tl.arange(0, TOKENS)
     RUN: tl.constexpr = COLUMNS if XScales is not None and INPUTS > _FAST_SUM_INPUTS else None
-    join_chain(CHAINED)
+    pdl_wait(PDL)
 
     sums = tl.zeros([ROWS, TOKENS], tl.float32)
     up_sums = tl.zeros([ROWS, TOKENS], tl.float32)
@@ -212,7 +213,7 @@ def streamed_linear(
     sizes = tuple(len(weight) for weight in weights[: 1 if gated else None])
     out = x.new_empty(tokens, sum(sizes), dtype=scales.dtype if scales else x.dtype) if add_to is None else add_to
     tile = linear_tile(tokens, inputs, sum(sizes), gated, scales is not None)
-    grid = (sum(-(-size // tile.rows) for size in sizes),)
+    grid = (sum(cdiv(size, tile.rows) for size in sizes),)
     weight_scales, x_scales = scales[:2] if scales else ([None] * len(weights), None)
     operands = x, x_scales, tuple(weights), tuple(weight_scales), tuple(biases)
     shape = sizes, inputs, activation, gated, add_to is not None
@@ -224,8 +225,18 @@ def streamed_linear(
     }
     if tokens == 1:
         norm_weight, eps = (None, 0.0) if rms_norm is None else (rms_norm.weight, rms_norm.eps)
-        chain(vector_kernel, grid, *operands, norm_weight, out, eps, *shape, **options)
+        launch_with_pdl(vector_kernel, grid, *operands, norm_weight, out, eps, *shape, **options)
     else:
         assert rms_norm is None
-        chain(matrix_kernel, grid, *operands, out, tokens, sum(sizes), *shape, max(power_of_two(tokens), 16), **options)
+        launch_with_pdl(
+            matrix_kernel,
+            grid,
+            *operands,
+            out,
+            tokens,
+            sum(sizes),
+            *shape,
+            max(next_power_of_two(tokens), 16),
+            **options,
+        )
     return out

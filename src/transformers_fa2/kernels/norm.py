@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..integers import cdiv, next_power_of_two
 from . import Norm
-from .chaining import chain, join_chain, launch, power_of_two
 from .devices import multiprocessors
+from .launch import launch, launch_with_pdl, pdl_wait
 
 # A program takes as many narrow rows, such as heads, as make up this many elements.
 LEAST_TILE = 1024
@@ -45,14 +46,14 @@ def norm_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     CENTERED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """A program owns `ROWS` rows."""
     offsets, mask = _tile(tl.program_id(0).to(tl.int64), rows, SIZE, WIDTH, ROWS)
     channels = tl.arange(0, WIDTH)[None, :]
     weight = tl.load(Weight + channels, mask=channels < SIZE)
     bias = 0.0 if Bias is None else tl.load(Bias + channels, mask=channels < SIZE)
-    join_chain(CHAINED)
+    pdl_wait(PDL)
     x, _ = standardized(tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32), mask, eps, SIZE, CENTERED)
     tl.store(Out + offsets, (x * weight.to(tl.float32) + bias).to(Out.dtype.element_ty), mask=mask)
 
@@ -102,18 +103,18 @@ def warps_for(elements: int) -> int:
 def _tiling(x: Tensor) -> tuple[int, int, int, int]:
     """The rows, their size, and a tile's width and rows."""
     size = x.shape[-1]
-    width = power_of_two(size)
+    width = next_power_of_two(size)
     return x.numel() // size, size, width, max(LEAST_TILE // width, 1)
 
 
-def normalize(x: Tensor, norm: Norm, dtype: torch.dtype, *, chained: bool = False) -> Tensor:
+def normalize(x: Tensor, norm: Norm, dtype: torch.dtype, *, pdl: bool = False) -> Tensor:
     x = x.contiguous()
     rows, size, width, tile_rows = _tiling(x)
     out = torch.empty_like(x, dtype=dtype)
-    chain(
-        *(norm_kernel, (-(-rows // tile_rows),), x, norm.weight, norm.bias, out, rows, norm.eps),
+    launch_with_pdl(
+        *(norm_kernel, (cdiv(rows, tile_rows),), x, norm.weight, norm.bias, out, rows, norm.eps),
         *(size, width, tile_rows, norm.centered),
-        on=chained,
+        on=pdl,
         num_warps=warps_for(width * tile_rows),
     )
     return out
@@ -123,7 +124,7 @@ def norm_gradients(x: Tensor, norm: Norm, grad_out: Tensor, needed: tuple[bool, 
     """Of `x`, and where they are `needed`, in fp32, of the weight and the bias. The sums repeat exactly."""
     x = x.contiguous()
     rows, size, width, tile_rows = _tiling(x)
-    programs, warps = -(-rows // tile_rows), warps_for(width * tile_rows)
+    programs, warps = cdiv(rows, tile_rows), warps_for(width * tile_rows)
     if any(needed):
         programs = min(programs, multiprocessors(x.device) * 32 // warps)
     grad_x = torch.empty_like(x)

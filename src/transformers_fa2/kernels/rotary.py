@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .chaining import launch, power_of_two
+from ..integers import cdiv, next_power_of_two
+from .launch import launch
 
 TILE = 1024
 
@@ -64,10 +65,10 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -
     out, x = states.new_empty(states.shape), states.flatten(0, 1)
     x = x if x.stride(2) == 1 else x.contiguous()
     tokens, heads, head_dim = x.shape
-    width = power_of_two(head_dim)
+    width = next_power_of_two(head_dim)
     rows = max(TILE // width, 1)
     launch(
-        *(rotate_kernel, (-(-tokens * heads // rows),), x, out, cos.contiguous(), sin.contiguous()),
+        *(rotate_kernel, (cdiv(tokens * heads, rows),), x, out, cos.contiguous(), sin.contiguous()),
         *(tokens, cos.shape[0] * cos.shape[1], x.stride(0) if tokens > 1 else 0, x.stride(1) if heads > 1 else 0),
         *(heads, head_dim, cos.shape[2], width, rows, transposed),
     )

@@ -11,8 +11,8 @@ from transformers import Cache, PreTrainedConfig
 
 from ..cache import FlashCache, StaticScales
 from ..compat import CACHE, as_keywords, continuous_cache, positional_names, update_cache, update_continuous_cache
-from ..ops.attention import Options, Problem, attend
-from ..ops.backends import HALF_TYPES
+from ..ops.attention import AttentionArgs, Options, attend
+from ..ops.availability import HALF_TYPES
 from ..ops.fp8 import rounded
 from ..ops.rotary import apply_rotary
 from .lora import call_linear
@@ -139,7 +139,7 @@ class FlashAttention2(nn.Module):
         key, value, queries, keys = update_continuous_cache(kwargs["cache"], key, value, self.layer_idx, kwargs)
         scale, dropout_p, backend = self._settings()
         options = Options(scale, *reach_of(self.window_of(self.config), is_causal=True), dropout_p)
-        return attend(Problem(*self._in_one_type(query, key, value), queries, keys, options), backend)[0]
+        return attend(AttentionArgs(*self._in_one_type(query, key, value), queries, keys, options), backend)[0]
 
     def _settings(self) -> tuple[float, float, str]:
         """The softmax scale, the dropout and the back end."""

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.backends import HALF_TYPES
+from ..ops.availability import HALF_TYPES
 from .plain import Obstacle, why_not_replaceable
 
 # A later release may give these layers an option that changes their result.

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import logging
 
-from ..ops.backends import without_autocast
+from ..ops.availability import without_autocast
 
 logger = logging.get_logger(__name__)
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache import PAGE_SIZE, Fp8Pool, Pool, Step, Store
-from ..cache.pages import token_ranges
-from ..ops.attention import Offsets, Options, Problem, attend
+from ..cache import PAGE_SIZE, BlockManager, CacheStep, Fp8Pool, Pool
+from ..cache.block_table import token_ranges
+from ..ops.attention import AttentionArgs, Offsets, Options, attend
+from ..ops.host_copy import upload
 from ..ops.kvcache import CacheReader
-from ..ops.transfer import upload
 
 # Up to this many new tokens a row, attention reads the pages in place. For more it gathers them first.
 MAX_DECODE_QUERIES = 16
@@ -22,8 +22,8 @@ MIN_DENSE_LENGTH = 4096
 class PagedAttention:
     """States are `(tokens, heads, head_dim)`, row after row. `documents` replaces the rows in a packed prefill."""
 
-    def __init__(self, store: Store, step: Step, documents: Offsets | None = None) -> None:
-        self.store, self.step, self.documents = store, step, documents
+    def __init__(self, block_manager: BlockManager, step: CacheStep, documents: Offsets | None = None) -> None:
+        self.block_manager, self.step, self.documents = block_manager, step, documents
         self.active = np.flatnonzero(step.counts)
         counts = step.counts[self.active]
         self.has_past = bool(step.before[self.active].any())
@@ -39,7 +39,7 @@ class PagedAttention:
         return self._shared[key]
 
     def write_and_attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str) -> Tensor:
-        pool = self.store.write(layer, self.step, k, v)
+        pool = self.block_manager.write(layer, self.step, k, v)
         needs_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
         if self.is_decode and not needs_gradient and not options.dropout_p and not isinstance(pool, Fp8Pool):
             reader = self._once(self._reader, q.device, options)
@@ -56,17 +56,17 @@ class PagedAttention:
             )
         rows = len(self.active) if queries is None else 1
         q, k, v = (states.unflatten(0, (rows, len(states) // rows)) for states in (q, k, v))
-        return attend(Problem(q, k, v, queries, keys, options), backend)[0].flatten(0, 1)
+        return attend(AttentionArgs(q, k, v, queries, keys, options), backend)[0].flatten(0, 1)
 
     def _reader(self, device: torch.device, options: Options) -> CacheReader:
         lengths = torch.from_numpy(self.step.before + self.step.counts)
-        shape, table = (len(lengths), self.queries), self.store.table.on(device)
+        shape, table = (len(lengths), self.queries), self.block_manager.table.on(device)
         return CacheReader(
             device, shape, options, PAGE_SIZE, table, upload(lengths.int(), device), host_lengths=lengths
         )
 
     def _layout(
-        self, device: torch.device, reach: int
+        self, device: torch.device, window_left: int
     ) -> tuple[Offsets | None, Offsets | None, Tensor | None, Tensor | None]:
         """The offsets of queries and keys, the slots to gather, and where among those the new keys go."""
         before, counts = self.step.before[self.active], self.step.counts[self.active]
@@ -78,10 +78,10 @@ class PagedAttention:
         queries = Offsets.from_lengths(torch.from_numpy(counts), device)
         if not self.has_past:
             return queries, queries, None, None
-        first = np.zeros_like(before) if reach < 0 else np.maximum(before - reach, 0)
+        first = np.zeros_like(before) if window_left < 0 else np.maximum(before - window_left, 0)
         rows, tokens = token_ranges(first, before + counts)
         is_new = tokens >= before[rows]
-        slots = np.where(is_new, 0, self.store.table.slots(self.active[rows], tokens))
+        slots = np.where(is_new, 0, self.block_manager.table.slots(self.active[rows], tokens))
         keys = Offsets.from_lengths(torch.from_numpy(before + counts - first), device)
         return (
             queries,

@@ -9,8 +9,8 @@ from transformers import Cache, PreTrainedConfig
 
 from ..cache import FlashCache
 from ..compat import CACHE
-from ..ops.attention import Options, Problem, as_integer, attend
-from ..ops.transfer import upload
+from ..ops.attention import AttentionArgs, Options, as_integer, attend
+from ..ops.host_copy import upload
 from ..padding import Batch, describe_batch
 from .history import HISTORY_ATTRIBUTE, History, check_continuation
 from .paged import PagedAttention
@@ -88,10 +88,10 @@ class Plan:
 
         options = Options(scale, self.left, self.right, dropout_p)
         if queries is None or keys is None:
-            return attend(Problem(query, key, value, None, None, options), backend)[0]
+            return attend(AttentionArgs(query, key, value, None, None, options), backend)[0]
         query = query if self.flat else batch.unpad(query)
-        problem = Problem(query, key, value, queries.to(query.device), keys.to(query.device), options)
-        output = attend(problem, backend)[0]
+        args = AttentionArgs(query, key, value, queries.to(query.device), keys.to(query.device), options)
+        output = attend(args, backend)[0]
         return output if self.flat else batch.pad(output)
 
     def layer_mask(self, given: Tensor | None, like: Tensor, need_weights: bool) -> Tensor:

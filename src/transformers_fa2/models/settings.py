@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ..ops.backends import Backend, check_backend
+from ..ops.availability import Backend, check_backend
 
 FLASH_ATTENTION_2 = "flash_attention_2"
 # Continuous batching adds the prefix, in older releases.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops.attention import Offsets
-from ..ops.transfer import upload
+from ..ops.host_copy import upload
 from ..padding import Batch
 
 
@@ -23,22 +23,22 @@ class CachedKeys:
     query_offsets: Offsets | None = None
 
     @classmethod
-    def locate(cls, batch: Batch, first: int, width: int, reach: int, device: torch.device) -> Self:
-        """`reach` is how many earlier real tokens a query sees, or -1 for all."""
+    def locate(cls, batch: Batch, first: int, width: int, window_left: int, device: torch.device) -> Self:
+        """`window_left` is how many earlier real tokens a query sees, or -1 for all."""
         written = batch.past + batch.columns - first
         if written > width:
             raise ValueError(f"The cache has room for {width} columns, but {written} are needed.")
         if batch.past == 0 and batch.indices is None:
             return cls(first, width, written, None, batch.offsets, batch.offsets)
-        return cls._locate_among_padding(batch, first, width, written, reach, device)
+        return cls._locate_among_padding(batch, first, width, written, window_left, device)
 
     @classmethod
     @torch.compiler.disable
     def _locate_among_padding(
-        cls, batch: Batch, first: int, width: int, written: int, reach: int, device: torch.device
+        cls, batch: Batch, first: int, width: int, written: int, window_left: int, device: torch.device
     ) -> Self:
         evicted, held, new = batch.real_columns().split([first, batch.past - first, batch.columns], dim=1)
-        lacking = evicted.any(1) & new.any(1) & ((held.sum(1) < reach) | (reach < 0))
+        lacking = evicted.any(1) & new.any(1) & ((held.sum(1) < window_left) | (window_left < 0))
         if lacking.any():
             raise ValueError(
                 f"The cache has evicted tokens that row {int(lacking.nonzero()[0])} still attends to: its window "

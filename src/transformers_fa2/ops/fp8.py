@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..kernels.devices import capability
 from ..kernels.fp8 import FAST_SUM_INPUTS, LARGEST, LEAST_SCALE
-from .backends import HALF_TYPES
+from .availability import HALF_TYPES
 
 FP8 = torch.float8_e4m3fn
 # A product with a bias uses fast accumulation only if its result has at least this many elements. For a wide input and
@@ -19,7 +19,7 @@ FAST_SUM_BIASED_OUTPUTS = 2**20
 
 
 @torch.compiler.assume_constant_result
-def has_fp8_units(device: torch.device) -> bool:
+def has_fp8_tensor_cores(device: torch.device) -> bool:
     return capability(device) >= (8, 9)
 
 
@@ -41,9 +41,13 @@ def rounded(x: Tensor, static: Tensor | None = None) -> Tensor:
     return held + (x - x.detach()) if x.requires_grad else held
 
 
-def fits_fp8_units(weight: Tensor, dtype: torch.dtype) -> bool:
+def fits_fp8_tensor_cores(weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether `multiply` can run there, with an output of this type."""
-    return has_fp8_units(weight.device) and dtype in HALF_TYPES and not (weight.shape[0] % 16 or weight.shape[1] % 16)
+    return (
+        has_fp8_tensor_cores(weight.device)
+        and dtype in HALF_TYPES
+        and not (weight.shape[0] % 16 or weight.shape[1] % 16)
+    )
 
 
 def multiply(
@@ -52,7 +56,7 @@ def multiply(
     """A linear layer on the codes and scales of `(tokens, inputs)`. Without FP8 units, the weight is expanded."""
     codes, scales = x
     bias = None if bias is None else bias.to(dtype)
-    if fits_fp8_units(weight, dtype) and len(codes):
+    if fits_fp8_tensor_cores(weight, dtype) and len(codes):
         if bias is None and dtype == torch.float16:
             # Without a bias, torch's CUTLASS kernel (sm89, Blackwell, and Hopper before CUDA 12.9) writes bf16 bits.
             bias = weight_scale.new_zeros(len(weight), dtype=dtype)

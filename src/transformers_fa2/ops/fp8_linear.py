@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backends import without_autocast
-from .fp8 import from_fp8, has_fp8_units, multiply, to_fp8
+from .availability import without_autocast
+from .fp8 import from_fp8, has_fp8_tensor_cores, multiply, to_fp8
 from .fusing import can_fuse
 
 
@@ -27,7 +27,7 @@ def fp8_linear(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | N
 
 def _input_codes(x: Tensor, static: Tensor | None) -> tuple[Tensor, Tensor]:
     """`to_fp8` for `(tokens, inputs)`, contiguous, and in one pass where the kernel can run."""
-    if has_fp8_units(x.device) and can_fuse("auto", x, static):
+    if has_fp8_tensor_cores(x.device) and can_fuse("auto", x, static):
         from ..kernels.fp8.pointwise import quantize
 
         return quantize(x, static)
@@ -37,7 +37,7 @@ def _input_codes(x: Tensor, static: Tensor | None) -> tuple[Tensor, Tensor]:
 
 def _expanded(weight: Tensor, weight_scale: Tensor, like: Tensor) -> Tensor:
     """`from_fp8` in the type of `like`, contiguous, and in one pass where the kernel can run."""
-    if has_fp8_units(like.device) and can_fuse("auto", like, weight, weight_scale):
+    if has_fp8_tensor_cores(like.device) and can_fuse("auto", like, weight, weight_scale):
         from ..kernels.fp8.pointwise import expand
 
         return expand(weight, weight_scale, like.dtype)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .backends import HALF_TYPES, inference_obstacle
+from .availability import HALF_TYPES, inference_obstacle
 
 _KERNEL_TYPES = (*HALF_TYPES, torch.float32)
 

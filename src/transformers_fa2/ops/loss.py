@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .backends import HALF_TYPES
+from .availability import HALF_TYPES
 from .fusing import can_fuse, check_first_order, is_watched
 
 # A count and not a size, so that a compiled graph serves every length, and few roundings go into a weight's gradient.
@@ -47,7 +47,7 @@ def _whole(logits: Tensor, targets: Tensor, ignored: int, backend: str) -> Tenso
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, ignored: int) -> Tensor:
-        from ..kernels.softmax import log_sum_exp
+        from ..kernels.cross_entropy import log_sum_exp
 
         counted = targets != ignored
         targets = targets * counted
@@ -58,7 +58,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        from ..kernels.softmax import logit_gradients
+        from ..kernels.cross_entropy import logit_gradients
 
         check_first_order()
         logits, counted, targets, lse = ctx.saved_tensors

@@ -1,7 +1,8 @@
 import unittest
 
+from tests.mixins.loading import LoadingBehaviourMixin
 from tests.model_tester import ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin
+from tests.test_modeling_common import BehaviourTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import LlamaFlashAttention2
 
@@ -20,9 +21,9 @@ class LlamaModelTester(ModelTester):
 
 
 @on_every_backend
-class LlamaModelTest(ModelTesterMixin, unittest.TestCase):
+class LlamaModelTest(BehaviourTesterMixin, unittest.TestCase):
     tester = LlamaModelTester()
 
 
-class LlamaLoadingTest(LoadingTesterMixin, unittest.TestCase):
+class LlamaLoadingTest(LoadingBehaviourMixin, unittest.TestCase):
     tester = LlamaModelTester()

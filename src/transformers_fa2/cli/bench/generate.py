@@ -5,7 +5,7 @@ from typing import Annotated
 import torch
 import typer
 
-from ...ops.fp8 import has_fp8_units
+from ...ops.fp8 import has_fp8_tensor_cores
 from ..common import DataType, fail, find_device, reported
 from ..paths import check_output_files, model_files
 from ..report import JsonOption, Row, report
@@ -79,7 +79,7 @@ def generate(
     device = find_device()
     on_gpu = device.type == "cuda"
     cases = (FP8_CASES if fp8 else CASES)[device.type]
-    known = [*cases, *(["kernel"] * has_fp8_units(device) if fp8 else GPU_EXTRAS * on_gpu)]
+    known = [*cases, *(["kernel"] * has_fp8_tensor_cores(device) if fp8 else GPU_EXTRAS * on_gpu)]
     if unknown := set(names or ()) - set(known):
         fail(f"unknown case {', '.join(sorted(unknown))}; on this device there are {', '.join(known)}.")
     names = names or known

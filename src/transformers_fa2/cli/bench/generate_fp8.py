@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 from ... import fp8
 from ...fp8.targets import attention_modules
 from ...models.attention import FP8_CACHE_ATTRIBUTE
-from ...ops.fp8 import has_fp8_units
+from ...ops.fp8 import has_fp8_tensor_cores
 from ..report import Row
 from .geometries import SMOLLM2, build_model
 from .measuring import release
@@ -52,7 +52,7 @@ def fp8_rows(
     rows += timed(ours)
     if peers:
         rows += timed(Contender("ours, FP8, flash attention off", most_tokens=peer_tokens), "long-batch")
-        if not has_fp8_units(device) or not importlib.util.find_spec("compressed_tensors"):
+        if not has_fp8_tensor_cores(device) or not importlib.util.find_spec("compressed_tensors"):
             rows.append({"contender": STOCK, "note": "needs FP8 units and the compressed-tensors package"})
         else:
             with tempfile.TemporaryDirectory() as folder:

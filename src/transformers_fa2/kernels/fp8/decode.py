@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..attention_forward import LOWEST_SCORE
-from ..chaining import chain, join_chain, power_of_two, resolve
-from ..decode import MAX_SPLITS, bounded, merged, own_keys, own_pairs, split_outputs, store_split
+from ...integers import cdiv, next_power_of_two
+from ..attention.block_utils import LOG2_E
+from ..attention.forward import LOWEST_SCORE
+from ..attention.paged import MAX_SPLITS, bounded, merged, own_keys, own_pairs, split_outputs, store_split
+from ..configs import fp8_decode_tile
 from ..devices import multiprocessors
-from ..tiles import fp8_decode_tile
-from ..tiling import LOG2_E
+from ..launch import launch_with_pdl, pdl_wait, resolve
 from .rounding import page_of, scale_for, to_codes
 
 # A page's largest weight is 2 to this power, which e4m3 holds exactly.
@@ -49,7 +50,7 @@ def fp8_decode_kernel(
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     STAGES: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Programs divide the work as in `decode_kernel`, and visit a page a step. Every code in a pool is finite.
 
@@ -65,7 +66,7 @@ def fp8_decode_kernel(
     _, begin, end = own_keys(length, queries, left, split, splits, PAGE)
     last_seen = length - queries + query
     page = tl.load(pages + begin // PAGE, mask=begin < end, other=0)
-    join_chain(CHAINED)
+    pdl_wait(PDL)
 
     pair = (row.to(tl.int64) * queries + query) * (KV_HEADS * GROUP) + head
     is_pair = (query < queries)[:, None] & in_head[None, :]
@@ -116,12 +117,12 @@ def fp8_decode(
     assert table.dtype == torch.int64
     q = q.contiguous()
     rows, queries, heads, head_dim = q.shape
-    group, width, splits = heads // kv_heads, max(power_of_two(head_dim), 32), min(splits, MAX_SPLITS)
+    group, width, splits = heads // kv_heads, max(next_power_of_two(head_dim), 32), min(splits, MAX_SPLITS)
     tile = fp8_decode_tile(q.device, width, queries * group)
     parts, lse = split_outputs(q, splits)
-    chain(
+    launch_with_pdl(
         fp8_decode_kernel,
-        (rows * splits * kv_heads, -(-queries * group // tile.rows)),
+        (rows * splits * kv_heads, cdiv(queries * group, tile.rows)),
         *(q, *pools, table, lengths, parts, lse, queries, splits, bounded(left), softmax_scale),
         *(kv_heads, group, head_dim, width, page_size, tile.rows, tile.stages),
         num_warps=tile.warps,

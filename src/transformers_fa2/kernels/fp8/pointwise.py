@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...integers import cdiv, next_power_of_two
 from .. import Norm
 from ..activation import activate
-from ..chaining import chain, join_chain, launch, power_of_two
+from ..launch import launch, launch_with_pdl, pdl_wait
 from ..norm import standardized, warps_for
 from .rounding import scale_for, to_codes
 
@@ -28,7 +29,7 @@ def quantize_kernel(
     WIDTH: tl.constexpr,
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """A program owns one token."""
     channels = tl.arange(0, WIDTH)
@@ -37,7 +38,7 @@ def quantize_kernel(
     if Weight is not None:
         weight = tl.load(Weight + channels, mask=mask, other=0.0)
         bias = 0.0 if Bias is None else tl.load(Bias + channels, mask=mask, other=0.0)
-    join_chain(CHAINED)
+    pdl_wait(PDL)
     x = activate(tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32), ACTIVATION)
     if Up is not None:
         x *= tl.load(Up + offsets, mask=mask, other=0.0).to(tl.float32)
@@ -50,7 +51,7 @@ def quantize_kernel(
 
 @triton.jit
 def add_scaled_kernel(
-    Sums, XScales, WeightScales, Bias, Out, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+    Sums, XScales, WeightScales, Bias, Out, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
     """A program owns `BLOCK` channels of one token."""
     blocks: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
@@ -59,7 +60,7 @@ def add_scaled_kernel(
     mask = channels < SIZE
     scales = tl.load(WeightScales + channels, mask=mask)
     bias = 0.0 if Bias is None else tl.load(Bias + channels, mask=mask).to(tl.float32)
-    join_chain(CHAINED)
+    pdl_wait(PDL)
     y = tl.load(Sums + token * SIZE + channels, mask=mask) * scales * tl.load(XScales + token) + bias
     out = Out + token * SIZE + channels
     tl.store(out, (y + tl.load(out, mask=mask).to(tl.float32)).to(Out.dtype.element_ty), mask=mask)
@@ -87,8 +88,8 @@ def quantize(
     x, up = x.contiguous(), None if up is None else up.contiguous()
     codes, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty((len(x), 1), dtype=torch.float32)
     weight, bias, eps, centered = norm or (None, None, 0.0, False)
-    width = power_of_two(x.shape[1])
-    chain(
+    width = next_power_of_two(x.shape[1])
+    launch_with_pdl(
         *(quantize_kernel, (len(x),), x, up, weight, bias, static, codes, scales, eps),
         *(x.shape[1], width, centered, activation),
         num_warps=warps_for(width),
@@ -99,13 +100,13 @@ def quantize(
 def expand(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The values of `(rows, size)` codes with `(rows, 1)` scales."""
     out = codes.new_empty(codes.shape, dtype=dtype)
-    grid = (len(out) * -(-out.shape[1] // BLOCK_CHANNELS),)
+    grid = (len(out) * cdiv(out.shape[1], BLOCK_CHANNELS),)
     launch(expand_kernel, grid, codes.contiguous(), scales.contiguous(), out, out.shape[1], BLOCK_CHANNELS)
     return out
 
 
 def add_scaled(out: Tensor, sums: Tensor, x_scales: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
     """Scale a product of codes, and add it to `out` in place. Both are contiguous `(tokens, size)`."""
-    grid = (len(out) * -(-out.shape[1] // BLOCK_CHANNELS),)
-    chain(add_scaled_kernel, grid, sums, x_scales, weight_scales, bias, out, out.shape[1], BLOCK_CHANNELS)
+    grid = (len(out) * cdiv(out.shape[1], BLOCK_CHANNELS),)
+    launch_with_pdl(add_scaled_kernel, grid, sums, x_scales, weight_scales, bias, out, out.shape[1], BLOCK_CHANNELS)
     return out

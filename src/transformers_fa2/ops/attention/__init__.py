@@ -1,15 +1,15 @@
 """Attention over dense and packed batches."""
 
-from .arguments import as_integer, check_offsets
+from .args import AttentionArgs, Offsets, Options
+from .backends.choice import Traits
+from .checks import as_integer, check_offsets
 from .dispatch import attend, explain
-from .engines import Traits
 from .interface import flash_attn_func, flash_attn_varlen_func
-from .problem import Offsets, Options, Problem
 
 __all__ = [
+    "AttentionArgs",
     "Offsets",
     "Options",
-    "Problem",
     "Traits",
     "as_integer",
     "attend",

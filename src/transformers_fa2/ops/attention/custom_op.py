@@ -1,4 +1,4 @@
-"""The custom ops. `torch.compile` and selective checkpointing see one opaque call, whichever engine runs inside.
+"""The custom ops. `torch.compile` and selective checkpointing see one opaque call, whatever runs inside.
 
 Where nothing is watching the dispatcher, the same two functions run without it: it costs more than the launch does.
 """
@@ -10,45 +10,45 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..fusing import is_watched
-from . import per_document
-from .engines import HEAD_DIM_MULTIPLE, Traits, choose_engine
-from .problem import Engine, Offsets, Options, Problem
+from .args import AttentionArgs, Implementation, Offsets, Options
+from .backends import per_document
+from .backends.choice import HEAD_DIM_MULTIPLE, Traits, choose_implementation
 
-_PROBLEM_SCHEMA = (
+_ARGS_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? host_q, Tensor? cu_seqlens_k, Tensor? host_k, "
     "SymInt max_seqlen_q, SymInt max_seqlen_k, float softmax_scale, SymInt left, SymInt right, float dropout_p, "
     "bool deterministic, bool training, str backend"
 )
-_PROBLEM_TENSORS = 7
+_ARGS_TENSORS = 7
 
 
-def run(problem: Problem, backend: str) -> tuple[Tensor, Tensor]:
+def run(args: AttentionArgs, backend: str) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, with autograd."""
-    q, k, v, queries, keys, options = problem
+    q, k, v, queries, keys, options = args
     training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     watched = is_watched(q)
     if not watched and not training:
-        return _forward(problem, False, backend)[:2]
+        return _forward(args, False, backend)[:2]
     offsets: tuple[Tensor | None, ...] = (None,) * 4
     if queries is not None and keys is not None:
         offsets = queries.cu_seqlens, queries.host, keys.cu_seqlens, keys.host
     function = flash_attn_forward if watched else _Unwatched.apply
-    return function(q, k, v, *offsets, *problem.longest, *options, training, backend)[:2]
+    return function(q, k, v, *offsets, *args.longest, *options, training, backend)[:2]
 
 
-def _unflatten(*arguments: Any) -> tuple[Problem, bool, str]:
+def _unflatten(*arguments: Any) -> tuple[AttentionArgs, bool, str]:
     q, k, v, cu_seqlens_q, host_q, cu_seqlens_k, host_k, longest_q, longest_k, *options, training, backend = arguments
     queries = None if cu_seqlens_q is None else Offsets(cu_seqlens_q, longest_q, host_q)
     keys = None if cu_seqlens_k is None else Offsets(cu_seqlens_k, longest_k, host_k)
-    return Problem(q, k, v, queries, keys, Options(*options)), training, backend
+    return AttentionArgs(q, k, v, queries, keys, Options(*options)), training, backend
 
 
-def _prepare(problem: Problem, training: bool, backend: str) -> tuple[Problem, Engine]:
-    engine = choose_engine(backend, Traits.of(problem, training)).engine
-    if engine is not per_document and (missing := -problem.q.shape[-1] % HEAD_DIM_MULTIPLE):
-        q, k, v = (F.pad(tensor, (0, missing)) for tensor in problem[:3])
-        problem = problem._replace(q=q, k=k, v=v)
-    return problem, engine
+def _prepare(args: AttentionArgs, training: bool, backend: str) -> tuple[AttentionArgs, Implementation]:
+    implementation = choose_implementation(backend, Traits.of(args, training)).implementation
+    if implementation is not per_document and (missing := -args.q.shape[-1] % HEAD_DIM_MULTIPLE):
+        q, k, v = (F.pad(tensor, (0, missing)) for tensor in args[:3])
+        args = args._replace(q=q, k=k, v=v)
+    return args, implementation
 
 
 def _with_head_dim(tensor: Tensor, head_dim: int) -> Tensor:
@@ -62,32 +62,32 @@ def _empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), lse, q.new_empty(2, dtype=torch.int64)
 
 
-def _forward(problem: Problem, training: bool, backend: str) -> tuple[Tensor, Tensor, Tensor | None]:
-    head_dim = problem.q.shape[-1]
-    if problem.is_empty:
-        out, lse, _ = _empty_outputs(problem.q)
+def _forward(args: AttentionArgs, training: bool, backend: str) -> tuple[Tensor, Tensor, Tensor | None]:
+    head_dim = args.q.shape[-1]
+    if args.is_empty:
+        out, lse, _ = _empty_outputs(args.q)
         return out.zero_(), lse.fill_(torch.inf), None
-    problem, engine = _prepare(problem, training, backend)
-    out, lse, rng_state = engine.forward(problem)
+    args, implementation = _prepare(args, training, backend)
+    out, lse, rng_state = implementation.forward(args)
     return _with_head_dim(out, head_dim).contiguous(), lse.contiguous(), rng_state
 
 
 def _backward(
     grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    problem, training, backend = _unflatten(*arguments)
-    if problem.is_empty:
-        return tuple(tensor.new_zeros(tensor.shape) for tensor in problem[:3])
-    problem, engine = _prepare(problem, training, backend)
-    padded = problem.q.shape[-1]
-    grads = engine.backward(problem, _with_head_dim(grad_out, padded), _with_head_dim(out, padded), lse, rng_state)
+    args, training, backend = _unflatten(*arguments)
+    if args.is_empty:
+        return tuple(tensor.new_zeros(tensor.shape) for tensor in args[:3])
+    args, implementation = _prepare(args, training, backend)
+    padded = args.q.shape[-1]
+    grads = implementation.backward(args, _with_head_dim(grad_out, padded), _with_head_dim(out, padded), lse, rng_state)
     return tuple(_with_head_dim(grad, out.shape[-1]).contiguous() for grad in grads)
 
 
 @torch.library.custom_op(
     "transformers_fa2::flash_attn_forward",
     mutates_args=(),
-    schema=f"({_PROBLEM_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    schema=f"({_ARGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.nondeterministic_seeded,),
 )
 def flash_attn_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,7 +99,7 @@ flash_attn_backward = torch.library.custom_op(
     "transformers_fa2::flash_attn_backward",
     _backward,
     mutates_args=(),
-    schema=f"(Tensor grad, Tensor out, Tensor lse, Tensor? rng_state, {_PROBLEM_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    schema=f"(Tensor grad, Tensor out, Tensor lse, Tensor? rng_state, {_ARGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
 
 
@@ -108,8 +108,8 @@ def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor | None]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_PROBLEM_TENSORS])
-    ctx.settings = inputs[_PROBLEM_TENSORS:]
+    ctx.save_for_backward(*output, *inputs[:_ARGS_TENSORS])
+    ctx.settings = inputs[_ARGS_TENSORS:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -120,7 +120,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, *_: Tensor | None) -> tupl
         # With gradients on, the op makes a second derivative an error and not a silent zero.
         function = flash_attn_backward if is_watched(grad_out) or torch.is_grad_enabled() else _backward
         grads = function(grad_out, *ctx.saved_tensors, *ctx.settings)
-    return *grads, *[None] * (_PROBLEM_TENSORS - 3 + len(ctx.settings))
+    return *grads, *[None] * (_ARGS_TENSORS - 3 + len(ctx.settings))
 
 
 class _Unwatched(torch.autograd.Function):

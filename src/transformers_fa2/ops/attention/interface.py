@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..backends import Backend, check_backend
-from .arguments import as_integer, check_offsets, check_tensors, make_options, refuse_unbuilt
+from ..availability import Backend, check_backend
+from .args import AttentionArgs, Offsets
+from .checks import as_integer, check_offsets, check_tensors, make_options, refuse_unbuilt
 from .dispatch import attend
-from .problem import Offsets, Problem
 
 
 def flash_attn_func(
@@ -50,7 +50,7 @@ def flash_attn_func(
             f"q and k must have one batch size, but their shapes are {tuple(q.shape)} and {tuple(k.shape)}."
         )
     options = make_options(q, softmax_scale, causal, window_size, dropout_p, deterministic)
-    out, lse = attend(Problem(q, k, v, None, None, options), backend, return_attn_probs)
+    out, lse = attend(AttentionArgs(q, k, v, None, None, options), backend, return_attn_probs)
     return (out, lse, q.new_empty(0)) if return_attn_probs and lse is not None else out
 
 
@@ -98,7 +98,7 @@ def flash_attn_varlen_func(
         shapes = f"{tuple(cu_seqlens_q.shape)} and {tuple(cu_seqlens_k.shape)}"
         raise ValueError(f"cu_seqlens_q and cu_seqlens_k must have one shape, but they have {shapes}.")
     options = make_options(q, softmax_scale, causal, window_size, dropout_p, deterministic)
-    out, lse = attend(Problem(q[None], k[None], v[None], queries, keys, options), backend, return_attn_probs)
+    out, lse = attend(AttentionArgs(q[None], k[None], v[None], queries, keys, options), backend, return_attn_probs)
     # Indexing would copy the gradient into zeros; squeezing only views it.
     out = out.squeeze(0)
     return (out, lse[0], q.new_empty(0)) if return_attn_probs and lse is not None else out

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..attention import Problem, attend
-from ..attention.arguments import as_integer, check_tensors, make_options, refuse_unbuilt
-from ..backends import Backend, check_backend
+from ..attention import AttentionArgs, attend
+from ..attention.checks import as_integer, check_tensors, make_options, refuse_unbuilt
+from ..availability import Backend, check_backend
 from .reader import CacheReader
 
 
@@ -77,7 +77,7 @@ def flash_attn_with_kvcache(
         k_cache[places], v_cache[places] = k, v
     if q.numel() == 0 or k_cache.numel() == 0 or capacity == 0:
         nothing = k_cache.new_empty(len(q), 0, *k_cache.shape[2:])
-        out, lse = attend(Problem(q, nothing, nothing, None, None, options), backend, return_softmax_lse)
+        out, lse = attend(AttentionArgs(q, nothing, nothing, None, None, options), backend, return_softmax_lse)
     else:
         out, lse = reader.attend(q, k_cache, v_cache, backend, num_splits, return_softmax_lse)
     return (out, lse) if return_softmax_lse and lse is not None else out

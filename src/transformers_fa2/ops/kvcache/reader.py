@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attention import Offsets, Options, Problem, attend
-from ..attention.problem import vector_aligned
-from ..backends import inference_obstacle, without_autocast
-from ..transfer import upload
+from ...integers import cdiv
+from ..attention import AttentionArgs, Offsets, Options, attend
+from ..attention.args import vector_aligned
+from ..availability import inference_obstacle, without_autocast
+from ..host_copy import upload
 
 # Splitting pays only while each split still reads this many keys.
 KEYS_PER_SPLIT = 128
@@ -71,15 +72,15 @@ class CacheReader:
     def _with_triton(
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, splits: int, need_lse: bool
     ) -> tuple[Tensor, Tensor | None]:
-        from ...kernels.attention import strides
-        from ...kernels.decode import Keys, decode, splits_to_fill
+        from ...kernels.attention.paged import Keys, decode, splits_to_fill
+        from ...kernels.attention.portable import strides
 
         k_cache, v_cache = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (k_cache, v_cache))
         pages = 1 if self.table is None else self.table.shape[1]
         kv_heads, capacity = k_cache.shape[2], pages * self.page_size
         layout = strides(k_cache), strides(v_cache), kv_heads, self.page_size if pages > 1 else 0
         keys = Keys(k_cache, v_cache, *layout, self.table, self.lengths, self.extra, capacity)
-        splits = splits or min(splits_to_fill(q.device, self.rows * kv_heads), -(-capacity // KEYS_PER_SPLIT))
+        splits = splits or min(splits_to_fill(q.device, self.rows * kv_heads), cdiv(capacity, KEYS_PER_SPLIT))
         out, lse = decode(q, keys, (self.options.left, self.options.right), self.options.softmax_scale, splits)
         if not need_lse:
             return out, None
@@ -178,5 +179,5 @@ class CacheReader:
         )
         queries = Offsets.from_lengths(torch.full((self.rows,), self.queries, device="cpu"), self.device)
         keys = Offsets.from_lengths(is_key.sum(1), self.device)
-        out, lse = attend(Problem(q.flatten(0, 1)[None], k, v, queries, keys, self.options), backend, need_lse)
+        out, lse = attend(AttentionArgs(q.flatten(0, 1)[None], k, v, queries, keys, self.options), backend, need_lse)
         return out.reshape(q.shape), None if lse is None else lse[0].unflatten(1, q.shape[:2]).transpose(0, 1)

@@ -7,6 +7,8 @@ one entry, which `cu_seqlens` cuts into sequences.
 import triton
 import triton.language as tl
 
+from ...integers import cdiv
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -54,7 +56,7 @@ def locate(slot, cu_rows, cu_columns, sequences, rows, columns, BLOCK: tl.conste
 
 
 def count_slots(tokens: int, sequences: int, packed: bool, block: int) -> int:
-    return tokens // block + sequences + 1 if packed else -(-tokens // block) * sequences
+    return tokens // block + sequences + 1 if packed else cdiv(tokens, block) * sequences
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..tiling import LOG2_E, band, column_tiles, hide_early, hide_late
+from ..block_utils import LOG2_E, band, column_tiles, hide_early, hide_late
 from .barriers import (
     BOTH_WARPGROUPS,
     FIRST_GATE,
@@ -35,7 +35,7 @@ from .barriers import (
 )
 from .registers import accumulator, indices, opaque_zero, operand, uniform
 from .scheduling import is_folded, make_mailbox, receive, schedule
-from .transfers import allocate, async_atomic_add, async_load, coordinates, matrix
+from .tma import allocate, async_atomic_add, async_load, coordinates, matrix
 
 KEYS = gl.constexpr(128)
 GROUP_KEYS = gl.constexpr(64)

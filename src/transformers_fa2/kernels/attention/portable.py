@@ -9,11 +9,11 @@ import torch
 import triton
 from torch import Tensor
 
-from .attention_backward import key_gradient_kernel, query_gradient_kernel
-from .attention_forward import forward_kernel
-from .chaining import power_of_two
-from .tiles import AttentionTiles, Tile, attention_tiles
-from .tiling import count_slots
+from ...integers import next_power_of_two
+from ..configs import AttentionTiles, Tile, attention_tiles
+from .backward import key_gradient_kernel, query_gradient_kernel
+from .block_utils import count_slots
+from .forward import forward_kernel
 
 # Offsets inside a tile of up to 256 rows are 32-bit.
 MAX_TOKEN_STRIDE = 2**31 // 256
@@ -34,7 +34,7 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 class Attention:
-    """One attention problem, ready to launch. A window side of -1 is unbounded, and `seed` is None without dropout."""
+    """One attention call, ready to launch. A window side of -1 is unbounded, and `seed` is None without dropout."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Attention:
         self.inputs = aligned(q), aligned(k), aligned(v)
         longest = max(q.shape[1], k.shape[1])
         self.window = [longest if side < 0 else min(side, longest) for side in window]
-        self.width = power_of_two(q.shape[3])
+        self.width = next_power_of_two(q.shape[3])
         self.offsets, self.packed = (cu_seqlens_q, cu_seqlens_k), cu_seqlens_q is not None
         self.sequences = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
         self.softmax_scale, self.dropout_p, self.seed = softmax_scale, dropout_p, seed

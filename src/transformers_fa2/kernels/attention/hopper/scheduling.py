@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..tiling import locate
+from ..block_utils import locate
 from .barriers import barriers, signal, wait_for, wait_for_room
 from .registers import uniform
 

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..integers import cdiv
 from ..ops.fp8 import FP8
-from ..ops.transfer import upload
-from .pages import PAGE_SIZE, Counts, Flags, PageTable, pages_for, token_ranges
+from ..ops.host_copy import upload
+from .block_table import PAGE_SIZE, BlockTable, Counts, Flags, pages_for, token_ranges
 from .pool import Fp8Pool, Pool, StaticScales
 from .rows import Rows
 
@@ -23,7 +24,7 @@ SLACK = PAGE_SIZE
 
 
 @dataclass
-class Step:
+class CacheStep:
     """Some new tokens of some rows, row by row."""
 
     before: Counts  # each row's length before them
@@ -40,7 +41,7 @@ class Step:
         return self._targets[device]
 
 
-class Store:
+class BlockManager:
     def __init__(self, layers: int, max_rows: int | None, max_length: int | None, dtype: torch.dtype | None) -> None:
         self.max_rows, self.max_length, self.dtype = max_rows, max_length, dtype
         self.pools: list[Pool | None] = [None] * layers  # each is made by its layer's first write
@@ -48,7 +49,7 @@ class Store:
         self._model_rounds = False
         self.capacity = 0
         self._addresses: Counts | None = None
-        self.reach = -1  # how many earlier tokens a query sees, or -1 for all
+        self.window_left = -1  # how many earlier tokens a query sees, or -1 for all
         self.final_columns: int | None = None  # where `generate` will stop at the latest, to bound the growth
         self.reset()
 
@@ -76,15 +77,15 @@ class Store:
         if not self.is_fixed:
             self.pools, self.capacity = [None] * len(self.pools), 0
         self.rows = self.before = Rows.empty(0)
-        self.table = PageTable(0)
+        self.table = BlockTable(0)
         self.recorded: Counts | None = None  # lengths that a crop may return to, however far back
         self.unwritten: set[int] = set()  # the layers that the open pass has not reached
         self.new_columns: Flags = self.rows.padded
-        self.step: Step | None = None
+        self.step: CacheStep | None = None
         self._decoded = 0
         self._detached_from = math.inf  # the first column whose keys had a gradient, which pages cannot carry
 
-    def open(self, real: Flags, reach: int) -> None:
+    def open(self, real: Flags, window_left: int) -> None:
         """Start a pass over new columns. `real` is `(rows, columns)`."""
         count = len(real)
         if self.rows.columns and count != len(self.rows):
@@ -95,29 +96,33 @@ class Store:
             raise ValueError(
                 f"The cache has room for max_cache_len={self.max_length} tokens a row, but {needed} are needed."
             )
-        if reach != self.reach and not rows.holds_window(reach):
+        if window_left != self.window_left and not rows.holds_window(window_left):
             raise ValueError("The cache has let go of tokens that this model still attends to.")
         if not rows.columns:
-            self.table, self.recorded = PageTable(count), None if self.recorded is None else rows.lengths
-        self.reach, self.new_columns, self._decoded = reach, real, self._decoded + 1 if real.shape[1] == 1 else 0
+            self.table, self.recorded = BlockTable(count), None if self.recorded is None else rows.lengths
+        self.window_left, self.new_columns, self._decoded = (
+            window_left,
+            real,
+            self._decoded + 1 if real.shape[1] == 1 else 0,
+        )
         self.before, self.rows = rows, rows.with_columns(real)
         self.unwritten = set(range(len(self.pools)))
 
-    def advance(self, counts: Counts) -> Step:
+    def advance(self, counts: Counts) -> CacheStep:
         """Make room for each row's next `counts` tokens of the open pass."""
         before, first = self.rows.lengths, self.rows.first
         after = before + counts
-        if self.reach >= 0:
+        if self.window_left >= 0:
             self.table.keep(
                 self.table.covering(first, before) | self.table.covering(self.before.first, self.before.lengths)
             )
             newest = after if self.recorded is None else np.minimum(after, self.recorded)
-            first = np.maximum(first, (newest - self.reach - SLACK) // PAGE_SIZE * PAGE_SIZE)
+            first = np.maximum(first, (newest - self.window_left - SLACK) // PAGE_SIZE * PAGE_SIZE)
         if self.table.may_share or (pages_for(after) > pages_for(before)).any():  # few decode steps start a page
             self._give_pages(self.table.lacking(np.maximum(before, first), after), after)
         self.rows = replace(self.rows, lengths=after, first=first)
         rows, tokens = token_ranges(before, after)
-        self.step = Step(before, counts, np.where(tokens >= first[rows], self.table.slots(rows, tokens), -1))
+        self.step = CacheStep(before, counts, np.where(tokens >= first[rows], self.table.slots(rows, tokens), -1))
         return self.step
 
     def roll_back(self) -> None:
@@ -148,7 +153,7 @@ class Store:
             self._go_back(replace(self.rows, padded=kept).cropped(self.rows.columns))
 
     def _go_back(self, rows: Rows) -> None:
-        if not rows.holds_window(self.reach):
+        if not rows.holds_window(self.window_left):
             raise ValueError("The cache cannot go back that far: its window has moved on.")
         self._shrink_to(rows)
 
@@ -184,10 +189,10 @@ class Store:
 
     def _grow(self, needed: int, lengths: Counts) -> None:
         """Layer by layer, so that at most one layer is held twice."""
-        window = 2**40 if self.reach < 0 else (self.reach + SLACK) // PAGE_SIZE + 3
+        window = 2**40 if self.window_left < 0 else (self.window_left + SLACK) // PAGE_SIZE + 3
         if self.max_rows is not None and self.max_length is not None:
             # A chunk holds up to three windows: the one to roll back to, the one it reads and the one it leaves.
-            capacity = self.capacity or self.max_rows * min(-(-self.max_length // PAGE_SIZE), 3 * window)
+            capacity = self.capacity or self.max_rows * min(cdiv(self.max_length, PAGE_SIZE), 3 * window)
             if needed > capacity:
                 raise ValueError(f"The cache was sized for a window, with {capacity} pages, but {needed} are needed.")
         else:
@@ -227,7 +232,7 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_addresses": None}
 
-    def write(self, layer: int, step: Step, keys: Tensor, values: Tensor) -> Pool:
+    def write(self, layer: int, step: CacheStep, keys: Tensor, values: Tensor) -> Pool:
         """Store the step's `(tokens, kv_heads, head_dim)` keys and values, and return the layer's pages."""
         pool = self.pool(layer, keys.shape[1:], keys.dtype, keys.device)
         tokens, slots = step.targets(pool.device)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import SymInt, Tensor
 
-from .problem import Options
+from .args import Options
 
 
 def as_integer(name: str, value: Any) -> int:

@@ -1,6 +1,7 @@
-"""Programmatic dependent launch: on Hopper and newer a kernel starts while the one before it drains.
+"""Kernel launches, and programmatic dependent launch (PDL): on Hopper and newer a kernel starts while the one before it
+drains.
 
-Until `join_chain` returns, a kernel may only read what no kernel of the chain writes, such as weights.
+Until `pdl_wait` returns, a kernel may only read what no earlier kernel may still write, such as weights.
 """
 
 from typing import Any
@@ -10,13 +11,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .devices import can_chain
+from .devices import has_pdl
 
 
 @triton.jit
-def join_chain(CHAINED: tl.constexpr):
+def pdl_wait(PDL: tl.constexpr):
     """Let the next kernel start, and wait for all earlier ones. Every program must call this before it returns."""
-    if CHAINED:
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
 
@@ -35,14 +36,9 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], first: torch.Tenso
         kernel[grid](first, *args, **kwargs, enable_fp_fusion=True)
 
 
-def chain(
+def launch_with_pdl(
     kernel: triton.JITFunction, grid: tuple[int, ...], first: torch.Tensor, *args: Any, on: bool = True, **kwargs: Any
 ) -> None:
-    """`launch` for a kernel with a `CHAINED` flag. It must not be `on` where the kernel before may write a weight."""
-    chained = on and can_chain(first.device)
-    launch(kernel, grid, first, *args, **kwargs, CHAINED=chained, launch_pdl=chained)
-
-
-def power_of_two(number: int) -> int:
-    """The least that is not below `number`."""
-    return 1 << max(number - 1, 0).bit_length()
+    """`launch` for a kernel with a `PDL` flag. It must not be `on` where the kernel before may write a weight."""
+    pdl = on and has_pdl(first.device)
+    launch(kernel, grid, first, *args, **kwargs, PDL=pdl, launch_pdl=pdl)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..tiling import LOG2_E, head_start, load_tile, locate, store_tile
+from ..block_utils import LOG2_E, head_start, load_tile, locate, store_tile
 
 
 @triton.jit(

@@ -5,7 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..ops.transfer import upload
+from ..integers import cdiv
+from ..ops.host_copy import upload
 
 PAGE_SIZE = 64
 Counts = NDArray[np.int64]
@@ -13,7 +14,7 @@ Flags = NDArray[np.bool_]
 
 
 def pages_for(tokens: Counts) -> Counts:
-    return -(-tokens // PAGE_SIZE)
+    return cdiv(tokens, PAGE_SIZE)
 
 
 def token_ranges(begin: Counts, end: Counts) -> tuple[Counts, Counts]:
@@ -23,7 +24,7 @@ def token_ranges(begin: Counts, end: Counts) -> tuple[Counts, Counts]:
     return rows, np.arange(len(rows)) + (end - counts.cumsum())[rows]
 
 
-class PageTable:
+class BlockTable:
     """Entry `[row, n]` is the page of the row's tokens from `n * PAGE_SIZE` on, or -1. Rows may share a page."""
 
     def __init__(self, rows: int) -> None:

@@ -8,12 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .attention import aligned, strides
-from .attention_forward import LOWEST_SCORE
-from .chaining import chain, join_chain, power_of_two, resolve
-from .devices import multiprocessors
-from .tiles import decode_tile
-from .tiling import LOG2_E, head_start
+from ...integers import cdiv, next_power_of_two
+from ..configs import decode_tile
+from ..devices import multiprocessors
+from ..launch import launch_with_pdl, pdl_wait, resolve
+from .block_utils import LOG2_E, head_start
+from .forward import LOWEST_SCORE
+from .portable import aligned, strides
 
 MAX_SPLITS = 64
 
@@ -77,7 +78,7 @@ def decode_kernel(
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """A program owns one split of one KV head's keys in one batch row, for `ROWS` of its (query, head) pairs.
 
@@ -92,7 +93,7 @@ def decode_kernel(
 
     # Addresses and the lengths beside them come from the host. A caller's own tensors may come from the last kernel.
     INDIRECT: tl.constexpr = K.dtype.element_ty == tl.int64
-    join_chain(CHAINED and not INDIRECT)
+    pdl_wait(PDL and not INDIRECT)
     keys = head_start(resolve(K, Q.dtype.element_ty), k_strides, 0, 0, kv_head)
     values = head_start(resolve(V, Q.dtype.element_ty), v_strides, 0, 0, kv_head)
     length = extra
@@ -110,7 +111,7 @@ def decode_kernel(
     last_seen = tl.minimum(length - queries + query + right, end - 1)
     if PAGE > 0:  # each step looks up the next one's page, so that no load of keys waits for a load of its address
         page = tl.load(pages + begin // PAGE, mask=begin < end, other=0)
-    join_chain(CHAINED and INDIRECT)
+    pdl_wait(PDL and INDIRECT)
 
     is_pair = (query < queries)[:, None] & in_head[None, :]
     q = tl.load(head_start(Q, q_strides, row, query, head)[:, None] + channels[None, :], mask=is_pair, other=0.0)
@@ -158,14 +159,14 @@ def merge_kernel(
     HEAD_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """A program owns `WIDTH` channels of one head of one query, and weighs the splits by their log-sum-exp."""
     pair = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     index = pair * splits + tl.arange(0, SPLITS)
     is_split = tl.arange(0, SPLITS) < splits
-    join_chain(CHAINED)
+    pdl_wait(PDL)
     lse = tl.load(PartLse + index, mask=is_split, other=float("-inf"))
     mask = is_split[:, None] & (channels < HEAD_DIM)[None, :]
     parts = tl.load(Parts + index[:, None] * HEAD_DIM + channels[None, :], mask=mask, other=0.0)
@@ -219,10 +220,10 @@ def merged(q: Tensor, parts: Tensor, lse: Tensor) -> Tensor:
     head_dim, splits = q.shape[-1], lse.shape[-1]
     if splits == 1:
         return parts
-    out, padded = q.new_empty(q.shape), max(power_of_two(splits), 8)
-    channels = min(max(power_of_two(head_dim), 16), 1024 // padded)  # one warp a program: no sum crosses warps
-    grid = lse.numel() // splits, -(-head_dim // channels)
-    chain(merge_kernel, grid, parts, lse, out, splits, head_dim, padded, channels, num_warps=1)
+    out, padded = q.new_empty(q.shape), max(next_power_of_two(splits), 8)
+    channels = min(max(next_power_of_two(head_dim), 16), 1024 // padded)  # one warp a program: no sum crosses warps
+    grid = lse.numel() // splits, cdiv(head_dim, channels)
+    launch_with_pdl(merge_kernel, grid, parts, lse, out, splits, head_dim, padded, channels, num_warps=1)
     return out
 
 
@@ -230,15 +231,15 @@ def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float,
     """For q of `(rows, queries, heads, head_dim)`: the output, and each split's base-2 log-sum-exp."""
     q = aligned(q)
     rows, queries, heads, head_dim = q.shape
-    group, width = heads // keys.kv_heads, max(power_of_two(head_dim), 16)
+    group, width = heads // keys.kv_heads, max(next_power_of_two(head_dim), 16)
     alignment = keys.alignment(head_dim, q.itemsize)
     tile = decode_tile(width, queries * group, alignment)
     splits = min(splits, MAX_SPLITS)
     parts, lse = split_outputs(q, splits)
     left, right = map(bounded, window)
-    chain(
+    launch_with_pdl(
         decode_kernel,
-        (rows * splits * keys.kv_heads, -(-queries * group // tile.rows)),
+        (rows * splits * keys.kv_heads, cdiv(queries * group, tile.rows)),
         *(q, keys.k, keys.v, keys.table, keys.lengths, parts, lse, strides(q), keys.k_strides, keys.v_strides),
         *(0 if keys.table is None else keys.table.stride(0), keys.capacity, keys.extra, queries, splits, left, right),
         *(softmax_scale, keys.kv_heads, group, head_dim, width, alignment, keys.page_size, tile.rows, tile.columns),

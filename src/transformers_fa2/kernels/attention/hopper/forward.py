@@ -18,8 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..attention_forward import LOWEST_SCORE
-from ..tiling import LOG2_E, band, column_tiles, count_tiles, hide_early, hide_late, nth_tile
+from ..block_utils import LOG2_E, band, column_tiles, count_tiles, hide_early, hide_late, nth_tile
+from ..forward import LOWEST_SCORE
 from .barriers import (
     BOTH_WARPGROUPS,
     FIRST_GATE,
@@ -46,7 +46,7 @@ from .registers import (
     unpack,
 )
 from .scheduling import make_mailbox, receive, schedule
-from .transfers import allocate, async_load, async_store, coordinates, matrix
+from .tma import allocate, async_load, async_store, coordinates, matrix
 
 WARPGROUPS = gl.constexpr(2)
 GROUP_ROWS = gl.constexpr(64)

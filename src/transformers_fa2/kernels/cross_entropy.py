@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .chaining import launch, power_of_two
+from ..integers import cdiv, next_power_of_two
+from .launch import launch
 
 BLOCK = 4096
 
@@ -42,14 +43,14 @@ def log_sum_exp(logits: Tensor, counted: Tensor) -> Tensor:
     """Of each row of contiguous `(tokens, vocabulary)` logits that is `counted`, in fp32."""
     tokens, size = logits.shape
     out = logits.new_empty(tokens, dtype=torch.float32)
-    launch(log_sum_exp_kernel, (tokens,), logits, counted, out, size, min(power_of_two(size), BLOCK), num_warps=8)
+    launch(log_sum_exp_kernel, (tokens,), logits, counted, out, size, min(next_power_of_two(size), BLOCK), num_warps=8)
     return out
 
 
 def logit_gradients(logits: Tensor, counted: Tensor, targets: Tensor, lse: Tensor, grad_loss: Tensor) -> Tensor:
     """Of the sum of the counted rows' cross-entropies, given that sum's gradient."""
     tokens, size = logits.shape
-    out, block = torch.empty_like(logits), min(power_of_two(size), BLOCK)
-    grid = (tokens * -(-size // block),)
+    out, block = torch.empty_like(logits), min(next_power_of_two(size), BLOCK)
+    grid = (tokens * cdiv(size, block),)
     launch(logit_gradient_kernel, grid, logits, counted, targets, lse, grad_loss, out, size, block, num_warps=8)
     return out

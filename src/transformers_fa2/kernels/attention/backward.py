@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .tiling import (
+from .block_utils import (
     LOG2_E,
     band,
     column_tiles,

@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from ..backends import BackendUnavailableError, flash_attn_is_triton_build, flash_attn_obstacle
-from ..transfer import upload
-from .problem import Offsets, Problem
+from ...availability import BackendUnavailableError, flash_attn_is_triton_build, flash_attn_obstacle
+from ...host_copy import upload
+from ..args import AttentionArgs, Offsets
 
 
-def _live_tokens(problem: Problem) -> list[tuple[Tensor, Offsets]]:
+def _live_tokens(args: AttentionArgs) -> list[tuple[Tensor, Offsets]]:
     """For queries and for keys, the indices and offsets of the tokens whose sequence has both.
 
     The package leaves tokens past the last offset unwritten, and some of its builds fail on an empty sequence.
     """
-    lengths = [side.on_host().diff().long() for side in problem.offsets()]
+    lengths = [side.on_host().diff().long() for side in args.offsets()]
     live = (lengths[0] > 0) & (lengths[1] > 0)
-    device = problem.q.device
+    device = args.q.device
     return [
         (upload(live.repeat_interleave(side).nonzero()[:, 0], device), Offsets.from_lengths(side[live], device))
         for side in lengths
@@ -33,21 +33,21 @@ def _scatter(flat: Tensor, indices: Tensor, shape: torch.Size, fill: float) -> T
     return flat.unflatten(0, shape[:2])
 
 
-def attend(problem: Problem, need_lse: bool) -> tuple[Tensor, Tensor | None]:
-    q, k, v, _, _, options = problem
+def attend(args: AttentionArgs, need_lse: bool) -> tuple[Tensor, Tensor | None]:
+    q, k, v, _, _, options = args
     if reason := flash_attn_obstacle(q.device, q.dtype, q.shape[-1]):
         raise BackendUnavailableError("flash_attn", reason)
-    if flash_attn_is_triton_build() and (0 <= options.left < problem.longest[1] - 1 or options.right > 0):
+    if flash_attn_is_triton_build() and (0 <= options.left < args.longest[1] - 1 or options.right > 0):
         raise BackendUnavailableError("flash_attn", "its Triton build for AMD GPUs ignores a sliding window")
     from flash_attn import flash_attn_varlen_func
 
-    (query_indices, queries), (key_indices, keys) = _live_tokens(problem)
+    (query_indices, queries), (key_indices, keys) = _live_tokens(args)
     tokens = _gather(q, query_indices), _gather(k, key_indices), _gather(v, key_indices)
     result = flash_attn_varlen_func(
         *tokens,
         queries.cu_seqlens,
         keys.cu_seqlens,
-        *problem.safe_longest,
+        *args.safe_longest,
         dropout_p=options.dropout_p,
         softmax_scale=options.softmax_scale,
         causal=options.right == 0,

@@ -1,4 +1,4 @@
-"""The engine for any device and type: plain attention on each group of sequences of equal length.
+"""The implementation for any device and type: plain attention on each group of sequences of equal length.
 
 On a CPU without dropout that is SDPA's fused kernel, and elsewhere matrix products. Wherever a mask or the scores are
 held in memory the queries go in chunks, so memory is linear in the length.
@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import without_autocast
-from ..transfer import upload
-from .problem import Offsets, Problem, draw_rng_state
+from ...availability import without_autocast
+from ...host_copy import upload
+from ..args import AttentionArgs, Offsets, draw_rng_state
 
 SCORES_PER_PIECE = 2**25
 QUERIES_PER_PIECE = 512
@@ -44,14 +44,14 @@ def _spans(offsets: Offsets) -> Iterator[tuple[int, int]]:
     return itertools.pairwise(offsets.on_host().tolist())
 
 
-def _is_fused(problem: Problem) -> bool:
-    return problem.q.device.type == "cpu" and not problem.options.dropout_p
+def _is_fused(args: AttentionArgs) -> bool:
+    return args.q.device.type == "cpu" and not args.options.dropout_p
 
 
-def _pieces(problem: Problem) -> Iterator[Piece]:
-    q, options = problem.q, problem.options
+def _pieces(args: AttentionArgs) -> Iterator[Piece]:
+    q, options = args.q, args.options
     groups = defaultdict(list)
-    for (q_start, q_end), (k_start, k_end) in zip(*map(_spans, problem.offsets()), strict=True):
+    for (q_start, q_end), (k_start, k_end) in zip(*map(_spans, args.offsets()), strict=True):
         if q_end > q_start and k_end > k_start:
             groups[q_end - q_start, k_end - k_start].append((q_start, k_start))
 
@@ -61,7 +61,7 @@ def _pieces(problem: Problem) -> Iterator[Piece]:
         high = k_length if options.right < 0 else min(k_length - q_length + options.right, k_length)
         sees_first, sees_last = q_length - 1 + low <= 0, high >= k_length - 1
         is_causal = q_length == k_length and high == 0
-        if _is_fused(problem) and sees_first and (sees_last or is_causal):
+        if _is_fused(args) and sees_first and (sees_last or is_causal):
             rows, count, needs_bias = q_length, len(starts), False
         else:
             scores_per_query = q.shape[2] * min(k_length, high - low + QUERIES_PER_PIECE)
@@ -85,13 +85,13 @@ def _pieces(problem: Problem) -> Iterator[Piece]:
 class Products:
     """Attention on pieces by matrix products, in fp32 or wider. Both passes draw the same dropout, piece by piece."""
 
-    def __init__(self, problem: Problem, rng_state: Tensor | None) -> None:
-        self.options = problem.options
-        self.dtype = torch.promote_types(problem.q.dtype, torch.float32)
-        self.kv_heads = problem.k.shape[2]
+    def __init__(self, args: AttentionArgs, rng_state: Tensor | None) -> None:
+        self.options = args.options
+        self.dtype = torch.promote_types(args.q.dtype, torch.float32)
+        self.kv_heads = args.k.shape[2]
         self.generator = None
         if rng_state is not None and self.options.dropout_p:
-            self.generator = torch.Generator(problem.q.device).manual_seed(int(rng_state[0]))
+            self.generator = torch.Generator(args.q.device).manual_seed(int(rng_state[0]))
 
     def _grouped(self, tensor: Tensor) -> Tensor:
         """The query heads of a group become more rows of their KV head, so that K and V are not repeated."""
@@ -128,8 +128,8 @@ class Products:
 class Fused:
     """Attention on pieces by the CPU kernel behind SDPA, called by name because SDPA hides the log-sum-exp."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.scale = problem.options.softmax_scale
+    def __init__(self, args: AttentionArgs) -> None:
+        self.scale = args.options.softmax_scale
 
     def forward(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
@@ -142,30 +142,30 @@ class Fused:
         )
 
 
-def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
-    rng_state = draw_rng_state(problem)
-    kernel = Fused(problem) if _is_fused(problem) else Products(problem, rng_state)
-    q, k, v = (tensor.flatten(0, 1) for tensor in problem[:3])
+def forward(args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor | None]:
+    rng_state = draw_rng_state(args)
+    kernel = Fused(args) if _is_fused(args) else Products(args, rng_state)
+    q, k, v = (tensor.flatten(0, 1) for tensor in args[:3])
     out = q.new_zeros(q.shape)
     lse = q.new_full(q.shape[:2], torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
     with without_autocast(q.device):
-        for piece in _pieces(problem):
+        for piece in _pieces(args):
             for whole, part in zip((out, lse), kernel.forward(piece, *piece.gather(q, k, v)), strict=True):
                 whole.index_copy_(0, piece.queries.flatten(), _tokens_first(part).to(whole.dtype))
-    return out.view(problem.q.shape), lse.view(problem.q.shape[:3]).mT, rng_state
+    return out.view(args.q.shape), lse.view(args.q.shape[:3]).mT, rng_state
 
 
 def backward(
-    problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
+    args: AttentionArgs, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    kernel = Fused(problem) if _is_fused(problem) else Products(problem, rng_state)
-    q, k, v, grad_out, out, lse = (tensor.flatten(0, 1) for tensor in (*problem[:3], grad_out, out, lse.mT))
+    kernel = Fused(args) if _is_fused(args) else Products(args, rng_state)
+    q, k, v, grad_out, out, lse = (tensor.flatten(0, 1) for tensor in (*args[:3], grad_out, out, lse.mT))
     grads = [lse.new_zeros(tensor.shape) for tensor in (q, k, v)]
     with without_autocast(q.device):
-        for piece in _pieces(problem):
+        for piece in _pieces(args):
             piece_grad, piece_out, piece_lse = (_heads_first(tensor, piece.queries) for tensor in (grad_out, out, lse))
             parts = kernel.backward(piece, piece_grad, *piece.gather(q, k, v), piece_out, piece_lse)
             for grad, indices, part in zip(grads, (piece.queries, piece.keys, piece.keys), parts, strict=True):
                 grad.index_add_(0, indices.flatten(), _tokens_first(part).to(grad.dtype))
-    grad_q, grad_k, grad_v = (grad.to(q.dtype).view(like.shape) for grad, like in zip(grads, problem[:3], strict=True))
+    grad_q, grad_k, grad_v = (grad.to(q.dtype).view(like.shape) for grad, like in zip(grads, args[:3], strict=True))
     return grad_q, grad_k, grad_v

@@ -8,13 +8,14 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..attention import Attention, aligned, strides
-from ..devices import multiprocessors
-from ..tiling import count_slots
+from ....integers import cdiv
+from ...devices import multiprocessors
+from ..block_utils import count_slots
+from ..portable import Attention, aligned, strides
 from .backward import KEYS, hopper_backward_kernel
 from .forward import COLUMNS, GROUP_ROWS, ROWS, hopper_forward_kernel
 from .preparation import hopper_prepare_kernel
-from .transfers import PACKED_ROWS
+from .tma import PACKED_ROWS
 
 # Keys and values that the heads of one section may read, well within L2.
 SECTION_BYTES = 12 * 2**20
@@ -74,7 +75,7 @@ class HopperAttention(Attention):
     def _sections(self, pairs: int, heads: int, items: int) -> tuple[int, int]:
         """Of this many (batch entry, head) pairs, and a last one of two tiles a block. See `scheduling.schedule`."""
         total = self.sequences * heads
-        last = -(-2 * multiprocessors(self.inputs[0].device) * total // items)
+        last = cdiv(2 * multiprocessors(self.inputs[0].device) * total, items)
         return min(pairs, total), max(total - last, 0) // pairs * pairs
 
     def forward(self) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,11 @@
-"""The engine that runs the variable-length FlashAttention-2 inside torch's CUDA build."""
+"""The implementation that runs the variable-length FlashAttention-2 inside torch's CUDA build."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .problem import Offsets, Problem, vector_aligned
+from ..args import AttentionArgs, Offsets, vector_aligned
 
 # Its backward pads each sequence to 128 rows of fp32, and its grid ends at 65,535 sequences.
 MAX_SEQUENCES = 4096
@@ -15,10 +15,10 @@ def _flat(tensor: Tensor) -> Tensor:
     return vector_aligned(tensor.flatten(0, 1))
 
 
-def _arguments(problem: Problem, queries: Offsets, keys: Offsets) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    options = problem.options
+def _arguments(args: AttentionArgs, queries: Offsets, keys: Offsets) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    options = args.options
     return (
-        (queries.cu_seqlens, keys.cu_seqlens, *problem.safe_longest, options.dropout_p, options.right == 0),
+        (queries.cu_seqlens, keys.cu_seqlens, *args.safe_longest, options.dropout_p, options.right == 0),
         {"scale": options.softmax_scale, "window_size_left": options.left, "window_size_right": options.right},
     )
 
@@ -32,23 +32,23 @@ def _fill_tail(tensor: Tensor, offsets: Offsets, value: float = 0.0) -> Tensor:
     return tensor.masked_fill_(tail.view(-1, *[1] * (tensor.ndim - 1)), value)
 
 
-def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
-    queries, keys = problem.offsets()
-    arguments, keywords = _arguments(problem, queries, keys)
+def forward(args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor | None]:
+    queries, keys = args.offsets()
+    arguments, keywords = _arguments(args, queries, keys)
     out, lse, rng_state, _, _ = torch.ops.aten._flash_attention_forward(
-        *map(_flat, problem[:3]), *arguments, False, **keywords
+        *map(_flat, args[:3]), *arguments, False, **keywords
     )
-    lse = _fill_tail(lse.T, queries, torch.inf).unflatten(0, problem.q.shape[:2]).mT
-    rng_state = rng_state.view(torch.int64) if problem.options.dropout_p else None
-    return _fill_tail(out, queries).unflatten(0, problem.q.shape[:2]), lse, rng_state
+    lse = _fill_tail(lse.T, queries, torch.inf).unflatten(0, args.q.shape[:2]).mT
+    rng_state = rng_state.view(torch.int64) if args.options.dropout_p else None
+    return _fill_tail(out, queries).unflatten(0, args.q.shape[:2]), lse, rng_state
 
 
 def backward(
-    problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
+    args: AttentionArgs, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    queries, keys = problem.offsets()
-    arguments, keywords = _arguments(problem, queries, keys)
-    tensors = (grad_out.contiguous(), *problem[:3], out)
+    queries, keys = args.offsets()
+    arguments, keywords = _arguments(args, queries, keys)
+    tensors = (grad_out.contiguous(), *args[:3], out)
     lse = lse.transpose(0, 1).flatten(1).contiguous()
     rng_state = lse.new_empty(2, dtype=torch.int64) if rng_state is None else rng_state  # unread without dropout
     grads = torch.ops.aten._flash_attention_backward(
@@ -56,6 +56,6 @@ def backward(
     )
     grad_q, grad_k, grad_v = (
         _fill_tail(grad, offsets).unflatten(0, tensor.shape[:2])
-        for grad, offsets, tensor in zip(grads, (queries, keys, keys), problem[:3], strict=True)
+        for grad, offsets, tensor in zip(grads, (queries, keys, keys), args[:3], strict=True)
     )
     return grad_q, grad_k, grad_v

@@ -110,7 +110,7 @@ def _launch_obstacle(device: torch.device) -> str | None:
     from ..kernels.activation import activation
 
     x = torch.zeros(1, 16, dtype=torch.float16, device=device)
-    failure = failure_of(lambda: activation("relu", x, overwrite=True, chained=True))
+    failure = failure_of(lambda: activation("relu", x, overwrite=True, pdl=True))
     return failure and f"its kernel does not compile or start ({failure})"
 
 

@@ -1,4 +1,4 @@
-"""What an attention call asks for, apart from its tensors.
+"""The tensors and options of one attention call.
 
 Inside this package q, k and v are `(batch, tokens, heads, head_dim)`. A packed batch has `batch == 1`, and offsets.
 """
@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from ..transfer import upload
+from ..host_copy import upload
 
 
 class Offsets(NamedTuple):
@@ -49,7 +49,7 @@ class Options(NamedTuple):
     deterministic: bool = False
 
 
-class Problem(NamedTuple):
+class AttentionArgs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -91,14 +91,14 @@ class Problem(NamedTuple):
         return queries, keys
 
 
-class Engine(Protocol):
-    """A module that computes attention inside the custom op. The problem is never empty."""
+class Implementation(Protocol):
+    """A module that computes attention inside the custom op. The call is never empty."""
 
-    def forward(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
+    def forward(self, args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor | None]:
         """The output, the `(batch, heads, tokens)` log-sum-exp, and two int64 that fix the dropout, if there is any."""
 
     def backward(
-        self, problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
+        self, args: AttentionArgs, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of q, k and v."""
 
@@ -111,6 +111,6 @@ def vector_aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def draw_rng_state(problem: Problem) -> Tensor | None:
+def draw_rng_state(args: AttentionArgs) -> Tensor | None:
     """A dropout seed from the device's generator, which `manual_seed` sets and gradient checkpointing rewinds."""
-    return torch.randint(2**62, (2,), device=problem.q.device) if problem.options.dropout_p else None
+    return torch.randint(2**62, (2,), device=args.q.device) if args.options.dropout_p else None

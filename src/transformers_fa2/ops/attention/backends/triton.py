@@ -7,37 +7,38 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..backends import failure_of
-from .problem import Offsets, Options, Problem, draw_rng_state
+from ....integers import cdiv
+from ...availability import failure_of
+from ..args import AttentionArgs, Offsets, Options, draw_rng_state
 
 if TYPE_CHECKING:
-    from ...kernels.attention import Attention
+    from ....kernels.attention.portable import Attention
 
 HOPPER_HEAD_DIMS = (64, 80, 96, 128)
 # Drivers up to CUDA 13.1 let TMA touch 128 KiB from the start of a tensor that is described as larger than it is.
 HOPPER_MIN_ELEMENTS = 2**16
 
 
-def suits_hopper(problem: Problem) -> bool:
+def suits_hopper(args: AttentionArgs) -> bool:
     """Whether its sizes do. Very short sequences would leave the tiles nearly empty."""
-    q, k = problem.q, problem.k
+    q, k = args.q, args.k
     tokens = q.shape[0] * q.shape[1]
-    return min(q.numel(), k.numel()) >= HOPPER_MIN_ELEMENTS and tokens >= 16 * problem.sequences
+    return min(q.numel(), k.numel()) >= HOPPER_MIN_ELEMENTS and tokens >= 16 * args.sequences
 
 
 @functools.cache
 def _launcher_class(hopper: bool) -> "type[Attention]":
     if hopper:
-        from ...kernels.hopper.attention import HopperAttention
+        from ....kernels.attention.hopper.launcher import HopperAttention
 
         return HopperAttention
-    from ...kernels.attention import Attention
+    from ....kernels.attention.portable import Attention
 
     return Attention
 
 
-def _launcher(problem: Problem, rng_state: Tensor | None, hopper: bool) -> "Attention":
-    q, k, v, queries, keys, options = problem
+def _launcher(args: AttentionArgs, rng_state: Tensor | None, hopper: bool) -> "Attention":
+    q, k, v, queries, keys, options = args
     cu_q, cu_k = (None, None) if queries is None or keys is None else (queries.cu_seqlens, keys.cu_seqlens)
     seed = rng_state if options.dropout_p else None
     window = options.left, options.right
@@ -45,23 +46,23 @@ def _launcher(problem: Problem, rng_state: Tensor | None, hopper: bool) -> "Atte
 
 
 @dataclass(frozen=True)
-class TritonEngine:
+class TritonImplementation:
     hopper: bool
 
-    def forward(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
-        rng_state = draw_rng_state(problem)
-        out, lse = _launcher(problem, rng_state, self.hopper).forward()
+    def forward(self, args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor | None]:
+        rng_state = draw_rng_state(args)
+        out, lse = _launcher(args, rng_state, self.hopper).forward()
         return out, lse, rng_state
 
     def backward(
-        self, problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
+        self, args: AttentionArgs, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The portable backward is the deterministic one, and follows either forward."""
-        deterministic = problem.options.deterministic or torch.are_deterministic_algorithms_enabled()
-        return _launcher(problem, rng_state, self.hopper and not deterministic).backward(grad_out, out, lse)
+        deterministic = args.options.deterministic or torch.are_deterministic_algorithms_enabled()
+        return _launcher(args, rng_state, self.hopper and not deterministic).backward(grad_out, out, lse)
 
 
-PORTABLE, HOPPER = TritonEngine(hopper=False), TritonEngine(hopper=True)
+PORTABLE, HOPPER = TritonImplementation(hopper=False), TritonImplementation(hopper=True)
 
 
 @functools.cache
@@ -81,14 +82,14 @@ def launch_obstacle(
     """
 
     def attempt() -> None:
-        tokens = -(-HOPPER_MIN_ELEMENTS // head_dim) if hopper else 1
+        tokens = cdiv(HOPPER_MIN_ELEMENTS, head_dim) if hopper else 1
         q, k = (torch.zeros(1, tokens, heads, head_dim, dtype=dtype, device=device) for heads in (group, 1))
         # Made on the device, since a CUDA graph may be capturing.
         offsets = (
             Offsets(torch.arange(0, tokens + 1, tokens, dtype=torch.int32, device=device), tokens) if packed else None
         )
-        problem = Problem(q, k, k, offsets, offsets, Options(1.0, dropout_p=0.5 if dropout else 0.0))
-        launcher = _launcher(problem, torch.zeros(2, dtype=torch.int64, device=device), hopper)
+        args = AttentionArgs(q, k, k, offsets, offsets, Options(1.0, dropout_p=0.5 if dropout else 0.0))
+        launcher = _launcher(args, torch.zeros(2, dtype=torch.int64, device=device), hopper)
         out, lse = launcher.forward()
         if training:
             launcher.backward(out, out, lse)

@@ -1,20 +1,20 @@
-"""The choice of the engine that runs inside the custom op."""
+"""The choice of the implementation that runs inside the custom op."""
 
 from typing import NamedTuple, Self
 
 import torch
 
-from ...kernels.devices import is_hopper
-from ..backends import HALF_TYPES, BackendUnavailableError, gpu_obstacle, report_fallback, triton_obstacle
-from . import per_document, with_builtin_flash, with_triton
-from .problem import Engine, Problem
+from ....kernels.devices import is_hopper
+from ...availability import HALF_TYPES, BackendUnavailableError, gpu_obstacle, report_fallback, triton_obstacle
+from ..args import AttentionArgs, Implementation
+from . import aten_flash, per_document, triton
 
 # The GPU kernels read whole vectors, so the custom op pads other head sizes with zeros.
 HEAD_DIM_MULTIPLE = 16
 
 
 class Traits(NamedTuple):
-    """All that the choice depends on. Both passes of a call have the same traits, and so the same engine."""
+    """All that the choice depends on. Both passes of a call have the same traits, and so the same implementation."""
 
     device: torch.device
     dtype: torch.dtype
@@ -28,8 +28,8 @@ class Traits(NamedTuple):
     suits_hopper: bool = True
 
     @classmethod
-    def of(cls, problem: Problem, training: bool) -> Self:
-        q, k, _, queries, _, options = problem
+    def of(cls, args: AttentionArgs, training: bool) -> Self:
+        q, k, _, queries, _, options = args
         _, _, heads, head_dim = q.shape
         flags = queries is not None, options.dropout_p > 0, training, options.deterministic and training
         return cls(
@@ -38,20 +38,20 @@ class Traits(NamedTuple):
             head_dim,
             heads // k.shape[2],
             *flags,
-            problem.sequences,
-            with_triton.suits_hopper(problem),
+            args.sequences,
+            triton.suits_hopper(args),
         )
 
 
 class Choice(NamedTuple):
-    engine: Engine
+    implementation: Implementation
     backend: str
     summary: str
     why_not_triton: str | None = None
 
 
 def has_hopper_kernels(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    return is_hopper(device) and dtype in HALF_TYPES and head_dim in with_triton.HOPPER_HEAD_DIMS
+    return is_hopper(device) and dtype in HALF_TYPES and head_dim in triton.HOPPER_HEAD_DIMS
 
 
 def _choose_ours(traits: Traits) -> Choice | str:
@@ -62,17 +62,17 @@ def _choose_ours(traits: Traits) -> Choice | str:
     variant = device, dtype, head_dim + -head_dim % HEAD_DIM_MULTIPLE, group, packed, dropout, training
     hopper_failure = None
     if traits.suits_hopper and not dropout and has_hopper_kernels(device, dtype, head_dim):
-        hopper_failure = with_triton.launch_obstacle(True, *variant)
+        hopper_failure = triton.launch_obstacle(True, *variant)
         if not hopper_failure:
-            return Choice(with_triton.HOPPER, "triton", "the package's Hopper kernels")
-    if reason := with_triton.launch_obstacle(False, *variant):
+            return Choice(triton.HOPPER, "triton", "the package's Hopper kernels")
+    if reason := triton.launch_obstacle(False, *variant):
         return reason
     if hopper_failure:
         report_fallback(hopper_failure, "its portable kernels")
-    return Choice(with_triton.PORTABLE, "triton", "the package's portable kernels")
+    return Choice(triton.PORTABLE, "triton", "the package's portable kernels")
 
 
-def choose_engine(backend: str, traits: Traits) -> Choice:
+def choose_implementation(backend: str, traits: Traits) -> Choice:
     """`auto` takes our kernels on Hopper, where they were measured to win, and where torch has no fused kernel."""
     if backend == "triton":
         if isinstance(ours := _choose_ours(traits), str):
@@ -80,7 +80,7 @@ def choose_engine(backend: str, traits: Traits) -> Choice:
         return ours
 
     reason = gpu_obstacle(traits.device, traits.dtype, traits.head_dim)
-    has_builtin = not reason and not traits.deterministic and traits.sequences <= with_builtin_flash.MAX_SEQUENCES
+    has_builtin = not reason and not traits.deterministic and traits.sequences <= aten_flash.MAX_SEQUENCES
     if backend == "torch":
         reason = "the torch back end was asked for"
     elif has_builtin and not is_hopper(traits.device):
@@ -93,5 +93,5 @@ def choose_engine(backend: str, traits: Traits) -> Choice:
             report_fallback(reason)
 
     if has_builtin:
-        return Choice(with_builtin_flash, "torch", "torch's built-in variable-length FlashAttention-2", reason)
+        return Choice(aten_flash, "torch", "torch's built-in variable-length FlashAttention-2", reason)
     return Choice(per_document, "torch", "attention on each group of documents of equal length", reason)
