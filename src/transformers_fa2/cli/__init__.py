@@ -10,6 +10,7 @@ from . import bench
 from .env import env
 from .generate import generate
 from .quantize import quantize
+from .run import RUN_SETTINGS, run
 
 app = typer.Typer(
     help="FlashAttention-2 for Llama, Mistral, Phi and Persimmon.",
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(quantize)
+app.command(context_settings=RUN_SETTINGS)(run)
 app.add_typer(bench.app, name="bench")
 app.command()(env)
 
