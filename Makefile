@@ -1,4 +1,4 @@
-.PHONY: demo test test-slow test-oldest test-flash-attn test-install test-upstream kernels quality docs style fixup
+.PHONY: demo test test-slow test-architectures test-oldest test-flash-attn test-install test-upstream kernels quality docs style fixup
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -38,11 +38,17 @@ test: $(VENV)/installed
 	$(PYTEST)
 
 test-slow: $(VENV)/installed
-	RUN_SLOW=1 $(BIN)/python -m pytest -q tests/test_real_checkpoints.py tests/training/test_convergence.py
+	RUN_SLOW=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 16
+
+# Batches this small run under a mask unless a back end is named, so the sweep runs both ways.
+test-architectures: $(VENV)/installed
+	$(BIN)/python -m tests.architectures.sweep $(ARGS)
+	$(BIN)/python -m tests.architectures.sweep --backend torch $(ARGS)
 
 # The kernels do not depend on transformers, so only one test of each model goes through the interpreter again.
 test-oldest: $(VENV)/oldest
-	PYTHONPATH=$< $(PYTEST) tests/models tests/integration tests/fp8 tests/cli -k 'not on_triton or test_generate_00'
+	PYTHONPATH=$< $(PYTEST) tests/models tests/integration tests/architectures tests/fp8 tests/cli/test_cli.py \
+		tests/cli/test_quantize.py -k 'not on_triton or test_generate_with_lora'
 
 # flash-attn's reference mode, which runs on a CPU, imports only under the older Triton.
 test-flash-attn: $(VENV)/flash-attn $(VENV)/triton-3.6

@@ -17,6 +17,8 @@ extras = {
         "parameterized",
         "pytest",
         "pytest-xdist",
+        "sentence-transformers",
+        "transformers[serving]",
     ],
     "quality": ["mypy==2.5.0", "ruff==0.17.8"],
 }
@@ -25,13 +27,13 @@ extras["dev"] = extras["finetune"] + extras["testing"] + extras["quality"]
 setup(
     name="transformers-fa2",
     version=VERSION,
-    description="FlashAttention-2 for Llama, Mistral, Phi and Persimmon in transformers, with nothing to build",
+    description="FlashAttention-2 for transformers, with nothing to build",
     long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     package_dir={"": "src"},
     packages=find_packages("src"),
-    package_data={"transformers_fa2": ["py.typed"]},
+    package_data={"transformers_fa2": ["py.typed", "cli/bootstrap/sitecustomize.py"]},
     python_requires=">=3.11",
     # The Makefile tests the lower bounds, but for those of torch and Triton, which are what the GPU tests ran on.
     install_requires=[

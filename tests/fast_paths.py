@@ -7,21 +7,22 @@ import torch
 from tests.model_tester import random_ids
 from tests.testing_utils import ON_GPU
 from transformers_fa2 import describe
-from transformers_fa2.generation import Runner, graphs_of
+from transformers_fa2.runtime.cuda_graphs import graphs_of
+from transformers_fa2.runtime.model_runner import ModelRunner
 
 
 def assert_fast_paths_are_on(model):
     """For a model in 16 bits. `describe` must say so, and `generate` must bear it out."""
     description = describe(model)
-    lines = ["layers: run on real tokens only", "head: skips the padding", "prefill in chunks: on"]
+    lines = ["real tokens only: on", "head skips the padding: on", "prefill in chunks: on"]
     if ON_GPU:
         lines += ["fused Triton kernels", "decode on fused Triton layers: on", "decode as a CUDA graph: on"]
     assert all(line in description for line in lines), description
 
     input_ids = random_ids(3, 4)
     with (
-        mock.patch.object(Runner, "run_decode_step", autospec=True, side_effect=Runner.run_decode_step) as step,
-        mock.patch.object(Runner, "_fused", autospec=True, side_effect=Runner._fused) as from_python,
+        mock.patch.object(ModelRunner, "decode", autospec=True, side_effect=ModelRunner.decode) as step,
+        mock.patch.object(ModelRunner, "_fused", autospec=True, side_effect=ModelRunner._fused) as from_python,
     ):
         model.generate(
             input_ids=input_ids, attention_mask=torch.ones_like(input_ids), min_new_tokens=6, max_new_tokens=6

@@ -9,7 +9,7 @@ from parameterized import parameterized
 
 from tests.testing_utils import DEVICE
 from transformers_fa2 import pad_input, unpad_input
-from transformers_fa2.padding import describe_batch
+from transformers_fa2.attention.from_inputs import describe_batch
 
 SEEDS = [(seed,) for seed in range(5)]
 
@@ -53,14 +53,14 @@ class DescribeBatchTest(unittest.TestCase):
 
             expected = documents_by_the_rules(mask, positions, offsets)
             flat = batch.unpad(torch.arange(rows * columns, device=DEVICE).view(rows, columns))[0]
-            lengths = [columns] * rows if batch.offsets is None else batch.offsets.cu_seqlens.diff().tolist()
+            lengths = [columns] * rows if batch.cu_seqlens_q is None else batch.cu_seqlens_q.cu_seqlens.diff().tolist()
             self.assertEqual([part.tolist() for part in flat.split(lengths)], expected)
             self.assertEqual(batch.is_packed, len(expected) > rows)
-            self.assertEqual(batch.indices is None, all(map(all, mask)))
-            if batch.offsets is not None:
-                self.assertEqual(batch.offsets.max_seqlen, max(lengths))
+            self.assertEqual(batch.token_indices is None, all(map(all, mask)))
+            if batch.cu_seqlens_q is not None:
+                self.assertEqual(batch.cu_seqlens_q.max_seqlen, max(lengths))
                 for number, document in enumerate(expected):
-                    self.assertEqual((batch.documents.flatten() == number).nonzero()[:, 0].tolist(), document)
+                    self.assertEqual((batch.document_ids.flatten() == number).nonzero()[:, 0].tolist(), document)
 
     @parameterized.expand(SEEDS)
     def test_pad_undoes_unpad(self, seed):
@@ -72,16 +72,16 @@ class DescribeBatchTest(unittest.TestCase):
 
     def test_a_float_mask_only_marks_real_tokens(self):
         batch = describe_batch((1, 4), DEVICE, torch.tensor([[0.25, 1.0, 0.0, 2.0]], device=DEVICE))
-        self.assertEqual(batch.offsets.cu_seqlens.tolist(), [0, 3])
+        self.assertEqual(batch.cu_seqlens_q.cu_seqlens.tolist(), [0, 3])
 
     def test_offsets_may_count_real_tokens(self):
         mask = torch.tensor([[0, 1, 1, 1], [0, 0, 1, 1]], device=DEVICE)
         batch = describe_batch((2, 4), DEVICE, mask, None, torch.tensor([0, 1, 3, 5]))
-        self.assertEqual(batch.offsets.cu_seqlens.tolist(), [0, 1, 3, 5])
+        self.assertEqual(batch.cu_seqlens_q.cu_seqlens.tolist(), [0, 1, 3, 5])
 
     def test_tokens_past_the_last_offset_are_a_document(self):
         batch = describe_batch((1, 6), DEVICE, None, None, torch.tensor([0, 2, 4]))
-        self.assertEqual(batch.offsets.cu_seqlens.tolist(), [0, 2, 4, 6])
+        self.assertEqual(batch.cu_seqlens_q.cu_seqlens.tolist(), [0, 2, 4, 6])
 
 
 class UnpadInputTest(unittest.TestCase):

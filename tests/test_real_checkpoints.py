@@ -1,22 +1,37 @@
 """Trained weights against stock eager attention."""
 
+import importlib.util
 import unittest
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from parameterized import parameterized
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSpeechSeq2Seq, AutoTokenizer, pipeline
 
 from tests.checkpoints import PHI, SMOLLM2, TEXTS, smollm2_slice
 from tests.mixins.checks import DETAILS, logits_alone
 from tests.model_tester import Models, alone, next_token_terms, tensor
-from tests.testing_utils import DEVICE, ON_GPU, load_model, on_every_backend, require_hub, slow
+from tests.testing_utils import (
+    DEVICE,
+    ON_GPU,
+    RUN_SLOW,
+    load_model,
+    on_every_backend,
+    require_hub,
+    skip_when_interpreted,
+    slow,
+)
 from transformers_fa2 import LlamaFlashAttention2
+from transformers_fa2.attention import function
 
 
 @on_every_backend
 class SmolLM2SliceTest(unittest.TestCase):
     def setUp(self):
+        if not RUN_SLOW:
+            skip_when_interpreted(self)
         folder, rows = smollm2_slice()
         eager = load_model(folder, "eager", dtype=torch.float32)
         self.models = Models.of(eager.to(DEVICE), self.backend, self.dtype)
@@ -81,3 +96,59 @@ class WholeCheckpointTest(unittest.TestCase):
         self.assertIsInstance(ours.model.model.layers[0].self_attn, LlamaFlashAttention2)
         settings = {"max_new_tokens": 6, "do_sample": False}
         self.assertEqual(ours(TEXTS[:2], batch_size=2, **settings), stock(TEXTS[:2], **settings))
+
+
+@require_hub
+class OtherArchitecturesTest(unittest.TestCase):
+    """Each is held to `sdpa`, on a text that is long enough for its real tokens to be gathered, and on short ones."""
+
+    texts = [" ".join(TEXTS * 4), *TEXTS[:2]]
+
+    def setUp(self):
+        self.enterContext(torch.no_grad())
+        self.attend = self.enterContext(mock.patch.object(function, "attend", wraps=function.attend))
+
+    def assert_as_on_sdpa(self, auto_class, name, run):
+        ours, stock = (
+            run(auto_class.from_pretrained(name, dtype=torch.float32, attn_implementation=attention).to(DEVICE))
+            for attention in ("flash_attention_2", "sdpa")
+        )
+        torch.testing.assert_close(ours, stock, atol=2e-3, rtol=1e-4)
+        self.attend.assert_called()
+
+    def test_modernbert(self):
+        name = "answerdotai/ModernBERT-base"
+        batch = AutoTokenizer.from_pretrained(name)(self.texts, padding=True, return_tensors="pt").to(DEVICE)
+        self.assertGreater(batch.input_ids.shape[1], function.MAX_MASKED_LENGTH)
+        self.assert_as_on_sdpa(AutoModelForMaskedLM, name, lambda m: m(**batch).logits[batch.attention_mask > 0])
+
+    def test_gpt2(self):
+        name = "openai-community/gpt2"
+        tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+        batch = tokenizer(self.texts, padding=True, return_tensors="pt").to(DEVICE)
+        self.assert_as_on_sdpa(
+            AutoModelForCausalLM, name, lambda m: m.generate(**batch, max_new_tokens=4, **DETAILS).logits
+        )
+
+    def test_whisper(self):
+        features = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0)).to(DEVICE) / 4
+        settings = {"language": "en", "max_new_tokens": 4, **DETAILS}
+        self.assert_as_on_sdpa(
+            AutoModelForSpeechSeq2Seq, "openai/whisper-tiny", lambda m: m.generate(features, **settings).logits
+        )
+
+    @parameterized.expand([("minilm", "sentence-transformers/all-MiniLM-L6-v2"), ("llama", SMOLLM2)])
+    @unittest.skipUnless(importlib.util.find_spec("sentence_transformers"), "needs sentence-transformers")
+    def test_sentence_transformers_takes_its_unpadded_path(self, _, name):
+        from sentence_transformers import SentenceTransformer
+
+        ours, stock = (
+            SentenceTransformer(name, model_kwargs={"dtype": torch.float32, "attn_implementation": attention})
+            for attention in ("flash_attention_2", "sdpa")
+        )
+        self.assertTrue(ours[0].can_flatten_inputs)
+        torch.testing.assert_close(
+            *(model.encode(TEXTS[:3], convert_to_tensor=True) for model in (ours, stock)), atol=1e-4, rtol=1e-4
+        )
+        self.assertEqual({call.args[0].sequences for call in self.attend.call_args_list}, {3})
+        self.assertEqual({len(call.args[0].q) for call in self.attend.call_args_list}, {1})

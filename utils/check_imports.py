@@ -12,18 +12,19 @@ LAYERS = [
     "cli",
     "__init__",
     "integration",
-    "generation",
+    "runtime",
     "fp8",
     "models",
+    "layers",
+    "attention",
     "cache",
     "compat",
     "releases",
-    "padding",
     "ops",
     "kernels",
     "integers",
 ]
-WITHOUT_TRANSFORMERS = {"padding", "ops", "kernels"}
+WITHOUT_TRANSFORMERS = {"ops", "kernels"}
 
 
 def imported_names(path):
@@ -49,6 +50,8 @@ def faults():
                 yield f"{path}:{line}: {layer} must not import transformers"
             if top == "triton" and layer not in ("kernels", "cli"):
                 yield f"{path}:{line}: {layer} must work without Triton"
+            if top == PACKAGE and target == "kernels" and layer not in ("ops", "kernels"):
+                yield f"{path}:{line}: only ops may import kernels"
             if top == PACKAGE and LAYERS.index(target if target in LAYERS else "__init__") < LAYERS.index(layer):
                 yield f"{path}:{line}: {layer} imports {name}, which is above it"
 

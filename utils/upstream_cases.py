@@ -10,7 +10,8 @@ import torch
 import transformers
 from transformers import testing_utils
 
-from transformers_fa2.models import ATTENTION_CLASSES, FlashAttention2
+from transformers_fa2.attention import function
+from transformers_fa2.models import FAMILIES, load_spec
 
 # The gates are decorators, so they are lifted before the mixin is imported.
 testing_utils.require_flash_attn = lambda test: test
@@ -55,13 +56,13 @@ def on_our_attention(test):
 
     @functools.wraps(test)
     def checked(self):
-        flash_forward, calls = FlashAttention2.flash_forward, []
+        attend, calls = function._attend, []
 
-        def recorded(module, **kwargs):
+        def recorded(module, *args):
             calls.append(module.layer_idx)
-            return flash_forward(module, **kwargs)
+            return attend(module, *args)
 
-        with mock.patch.object(FlashAttention2, "flash_forward", recorded):
+        with mock.patch.object(function, "_attend", recorded):
             test(self)
         assert calls, "transformers_fa2's attention never ran"
 
@@ -70,7 +71,7 @@ def on_our_attention(test):
 
 def case_for(model_type):
     """A test class with the mixin's FlashAttention-2 tests, and none of its others."""
-    architecture = ATTENTION_CLASSES[model_type].stock_name("{}Model").__name__.removesuffix("Model")
+    architecture = load_spec(model_type).decoder.__name__.removesuffix("Model")
     members = {
         name: on_our_attention(test) if "flash_attn_2" in name or "flash_attention_2" in name else None
         for name, test in vars(common.ModelTesterMixin).items()
@@ -85,4 +86,4 @@ def case_for(model_type):
     return type(f"{architecture}ModelTest", (common.ModelTesterMixin, unittest.TestCase), members)
 
 
-globals().update({case.__name__: case for case in map(case_for, ATTENTION_CLASSES)})
+globals().update({case.__name__: case for case in map(case_for, FAMILIES)})

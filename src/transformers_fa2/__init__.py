@@ -1,22 +1,29 @@
-"""FlashAttention-2 for Llama, Mistral, Phi and Persimmon in transformers, with nothing to build.
+"""FlashAttention-2 for transformers, with nothing to build.
 
-Importing this package lets those models load with `attn_implementation="flash_attention_2"`.
+Importing this package lets any architecture that supports it load with `attn_implementation="flash_attention_2"`.
 """
+
+from typing import TYPE_CHECKING, Any
 
 from .releases import naming_the_supported_range
 
 with naming_the_supported_range():
-    from . import fp8
+    from . import fp8, models
     from .cache import FlashCache
     from .integration import describe, install, patch, unpatch
-    from .models import LlamaFlashAttention2, MistralFlashAttention2, PersimmonFlashAttention2, PhiFlashAttention2
     from .ops.attention import flash_attn_func, flash_attn_varlen_func
     from .ops.availability import BackendUnavailableError
     from .ops.kvcache import flash_attn_with_kvcache
-    from .padding import pad_input, unpad_input
+    from .ops.padding import pad_input, unpad_input
 
     install()
     del install
+
+if TYPE_CHECKING:
+    from .models.llama import LlamaFlashAttention2
+    from .models.mistral import MistralFlashAttention2
+    from .models.persimmon import PersimmonFlashAttention2
+    from .models.phi import PhiFlashAttention2
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,3 +43,11 @@ __all__ = [
     "unpad_input",
     "unpatch",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """A family's attention class is imported when it is first asked for."""
+    for family, class_name in models.FAMILIES.items():
+        if name == class_name:
+            return models.load_spec(family).attention
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,8 +9,6 @@ from transformers import Cache, DynamicLayer, modeling_utils
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.models.llama.modeling_llama import LlamaModel
 
-from .ops.attention import Offsets
-
 # The keyword, and the output field, that holds the cache: `past_key_values` in 5.17 and `cache` in 5.27.
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
@@ -46,32 +44,28 @@ def reset_cache(cache: Cache) -> None:
             layer.keys, layer.values, layer.is_initialized = None, None, False
 
 
-def continuous_cache(kwargs: dict[str, Any]) -> PagedAttentionCache | None:
-    """The cache of continuous batching, which every release passes as `cache`."""
-    cache = kwargs.get("cache")
-    return cache if isinstance(cache, PagedAttentionCache) else None
+def is_continuous_batching(kwargs: dict[str, Any]) -> bool:
+    """Every release passes the cache of continuous batching as `cache`."""
+    return isinstance(kwargs.get("cache"), PagedAttentionCache)
 
 
-def update_continuous_cache(
-    cache: PagedAttentionCache, keys: Tensor, values: Tensor, layer: int, kwargs: dict[str, Any]
-) -> tuple[Tensor, Tensor, Offsets, Offsets]:
-    """Store `(1, tokens, kv_heads, head_dim)` states. Returns all that are attended to, alike, and both offsets."""
-    keys, values, kwargs = keys.transpose(1, 2), values.transpose(1, 2), dict(kwargs)
-    if "kwargs" in inspect.signature(cache.update).parameters:  # it narrows the keywords to this layer's
-        keys, values = (states.transpose(1, 2) for states in cache.update(keys, values, layer, kwargs=kwargs))
+def update_continuous_cache(module: Any, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Older releases leave that cache to the attention function. Update it, and narrow `kwargs` to this layer."""
+    if not is_continuous_batching(kwargs):
+        return key, value
+    cache = kwargs.pop("cache")
+    if "kwargs" in inspect.signature(cache.update).parameters:
+        key, value = cache.update(key, value, module.layer_idx, kwargs=kwargs)
     else:
-        keys, values = (
-            states[None] for states in cache.update(keys, values, layer, kwargs["read_index"], kwargs["write_index"])
-        )
-
-    def offsets(side: str) -> Offsets:
-        longest_name = f"max_length_{side}" if f"max_length_{side}" in kwargs else f"max_seqlen_{side}"
-        found = kwargs[f"cu_seq_lens_{side}"], kwargs[longest_name]
-        # By kind of layer, of which the supported models have one.
-        cu_seqlens, longest = (next(iter(value.values())) if isinstance(value, dict) else value for value in found)
-        return Offsets(cu_seqlens.int(), int(longest))
-
-    return keys, values, offsets("q"), offsets("k")
+        cached = cache.update(key, value, module.layer_idx, kwargs["read_index"], kwargs["write_index"])
+        key, value = (states.transpose(0, 1)[None] for states in cached)
+    for side in "qk":
+        kwargs.setdefault(f"max_length_{side}", kwargs.get(f"max_seqlen_{side}"))
+    layer_type = "sliding_attention" if kwargs.get("sliding_window") else "full_attention"
+    for name in ("cu_seq_lens_k", "max_length_k"):
+        if isinstance(by_type := kwargs[name], dict):
+            kwargs[name] = by_type.get(layer_type, next(iter(by_type.values())))
+    return key, value
 
 
 def kept_columns(tensor: Tensor, logits_to_keep: int | Tensor) -> Tensor:

@@ -15,7 +15,6 @@ SAMPLE = {
     # Decoders
     "llama": "text",
     "gpt2": "text",
-    "gpt_bigcode": "text",  # multi-query attention
     "qwen2": "text",  # sliding and full layers
     "mixtral": "text",  # experts
     "gemma2": "text",  # soft cap
@@ -30,7 +29,7 @@ SAMPLE = {
     "falcon": "text",  # bypasses it in older releases only
     # Encoders
     "bert": "text",
-    "distilbert": "text",
+    "aimv2_text_model": "text",  # its layers misstate their causality
     "modernbert": "text",  # a window on both sides
     # Cross attention
     "bart": "text",
@@ -41,15 +40,17 @@ SAMPLE = {
     "wav2vec2": "waveforms",
     "clip": "text beside images",
     # Multimodal
+    "gemma3": "text and images",  # a 4-D mask for the image tokens
     "llava": "text and images",
     "qwen2_vl": "text and packed images",
     "qwen2_5_vl": "text and packed images",  # windows in the tower
 }
 
 
+@pytest.mark.parametrize("backend", [None, "torch"])  # batches this small run under a mask unless a back end is named
 @pytest.mark.parametrize("name", SAMPLE)
-def test_matches_eager(name):
-    outcome = compare(name)
+def test_matches_eager(name, backend):
+    outcome = compare(name, backend=backend)
     assert outcome.status == PASSED, outcome.error
     assert outcome.inputs == SAMPLE[name]
     assert not outcome.left_out

@@ -7,12 +7,12 @@ import tempfile
 import unittest
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, LlavaConfig, LlavaForConditionalGeneration
+from transformers import LlavaConfig, LlavaForConditionalGeneration
 
 from tests.model_tester import random_ids, randomized, tensor
 from tests.models.llama import test_modeling_llama
 from tests.testing_utils import DEVICE
-from transformers_fa2 import LlamaFlashAttention2, describe, fp8, patch
+from transformers_fa2 import LlamaFlashAttention2, fp8, patch
 
 BEFORE_AND_AFTER = """
 import torch
@@ -41,12 +41,6 @@ class OtherModelsTest(unittest.TestCase):
     def test_the_import_changes_no_stock_result(self):
         result = subprocess.run([sys.executable, "-c", BEFORE_AND_AFTER], capture_output=True, text=True)
         self.assertEqual(result.stdout, "True\n", result.stderr)
-
-    def test_patch_refuses_another_architecture(self):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", n_layer=1, n_embd=16, n_head=2))
-        for function in (patch, describe):
-            with self.assertRaisesRegex(ValueError, "GPT2LMHeadModel holds none"):
-                function(model)
 
     def test_llama_inside_llava(self):
         vision = {

@@ -91,7 +91,7 @@ class CacheTesterMixin:
 
     def test_a_full_static_cache_raises(self):
         model = self.models().ours
-        with self.assertRaisesRegex(ValueError, "room for 3 columns, but 4"):
+        with self.assertRaisesRegex(ValueError, "room for 3 positions, but 4"):
             model(random_ids(1, 4), **{CACHE: StaticCache(model.config, max_cache_len=3)})
 
     @parameterized.expand(

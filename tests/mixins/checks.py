@@ -11,9 +11,9 @@ from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfi
 from tests.model_tester import alone, next_token_terms, random_ids, tensor
 from tests.testing_utils import ON_GPU, assert_as_accurate, largest_error
 from transformers_fa2 import FlashCache, patch
+from transformers_fa2.attention import function
 from transformers_fa2.compat import CACHE
-from transformers_fa2.generation import Runner
-from transformers_fa2.models import plan
+from transformers_fa2.runtime.model_runner import ModelRunner
 
 LEFT = [[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]]
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
@@ -129,7 +129,7 @@ class ChecksMixin:
         text = torch.cat((first.sequences, random_ids(2, 2, seed=1)), dim=1)
         mask = torch.ones_like(text)
         mask[1, length + 1 : -2] = 0
-        with mock.patch.object(Runner, "run_decode_step", autospec=True, side_effect=Runner.run_decode_step) as step:
+        with mock.patch.object(ModelRunner, "decode", autospec=True, side_effect=ModelRunner.decode) as step:
             self.check_generation(models, mask, 2, text, **{CACHE: first[CACHE]})
         self.assertEqual(step.call_count, 1)
 
@@ -146,7 +146,7 @@ class ChecksMixin:
 
     def check_runs_in_half(self, ours, plain, exact):
         input_ids, mask = random_ids(2, 5), tensor(LEFT)
-        with mock.patch.object(plan, "attend", wraps=plan.attend) as attend:
+        with mock.patch.object(function, "attend", wraps=function.attend) as attend:
             logits = patch(ours, backend=self.backend)(input_ids=input_ids, attention_mask=mask).logits[mask > 0]
         self.assertEqual({state.dtype for call in attend.call_args_list for state in call.args[0][:3]}, {self.half})
         assert_as_accurate(logits, alone(plain, input_ids, mask), alone(exact, input_ids, mask), 3)

@@ -19,7 +19,7 @@ from tests.model_tester import alone, in_type, random_ids, tensor
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu, skip_in_reference_mode, skip_when_interpreted
 from transformers_fa2 import FlashCache, describe, fp8, patch
 from transformers_fa2.compat import CACHE
-from transformers_fa2.generation import graphs_of
+from transformers_fa2.runtime.cuda_graphs import graphs_of
 
 FP8 = torch.float8_e4m3fn
 # A name, whether it is calibrated, and the keywords of `quantize`.
@@ -161,7 +161,7 @@ class Fp8TesterMixin:
             for kv_cache in (True, False):
                 eager, ours = self.quantized(kv_cache=kv_cache)
                 self.check_fp8_generation(eager, ours, kv_cache=kv_cache)
-                self.assertEqual("has no FP8 units" in describe(ours), ON_GPU and kv_cache)
+                self.assertEqual("has no FP8 tensor cores" in describe(ours), ON_GPU and kv_cache)
 
     def test_fp8_shared_pages_are_copied_with_their_scales(self):
         skip_when_interpreted(self)
@@ -236,7 +236,7 @@ class Fp8TesterMixin:
             gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
         actual, plain, exact, unquantized = gradients
         self.assertLessEqual(distance(actual, exact), max(2 * distance(plain, exact), distance(unquantized, exact) / 3))
-        self.assertIn("real tokens only", describe(ours))
+        self.assertIn("real tokens only: on", describe(ours))
         output = ours.generate(input_ids, max_new_tokens=3, **DETAILS)
         with torch.no_grad():
             plain, exact, unquantized = (model(output.sequences[:, :-1]).logits[:, -3:] for model in models[1:])

@@ -17,7 +17,9 @@ from tests.model_tester import Models, random_ids
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu
 from transformers_fa2 import FlashCache, describe, patch
 from transformers_fa2.compat import CACHE
-from transformers_fa2.generation import Runner, graphs, graphs_of
+from transformers_fa2.runtime import cuda_graphs
+from transformers_fa2.runtime.cuda_graphs import graphs_of
+from transformers_fa2.runtime.model_runner import ModelRunner
 
 
 def scale_in_place(model):
@@ -117,7 +119,7 @@ class GraphTesterMixin:
 
     @parameterized.expand([(KeyboardInterrupt,), (torch.OutOfMemoryError,)])
     def test_generate_after_a_failure(self, error):
-        models, input_ids, run_layers = self.models(), random_ids(1, 6), Runner._run_layers
+        models, input_ids, run_layers = self.models(), random_ids(1, 6), ModelRunner.step
         for failing_call in (2, 4):  # in the prefill's second chunk, and in a decode step
             cache, calls = FlashCache(models.ours.config), iter(range(1, 99))
 
@@ -127,7 +129,7 @@ class GraphTesterMixin:
                     raise error
                 return hidden
 
-            with mock.patch.object(Runner, "_run_layers", run_then_fail), self.assertRaises(error):
+            with mock.patch.object(ModelRunner, "step", run_then_fail), self.assertRaises(error):
                 models.ours.generate(input_ids, max_new_tokens=4, prefill_chunk_size=3, **{CACHE: cache})
             self.assertEqual(cache.get_seq_length(), 0 if failing_call == 2 else 7)
         cache.crop(-1)
@@ -167,7 +169,7 @@ class GraphTesterMixin:
             return torch.cuda.memory_allocated()
 
         before, model, levels = allocated(), self.models().ours, []
-        self.enterContext(mock.patch.object(graphs, "MAX_GRAPHS", 4))
+        self.enterContext(mock.patch.object(cuda_graphs, "MAX_GRAPHS", 4))
         for call in range(200 if self.has_graphs else 20):
             model.generate(random_ids(1 + call % 20 * 2, 1 + call * 7 % 90), max_new_tokens=3)
             levels.append(torch.cuda.memory_allocated())

@@ -112,19 +112,10 @@ class LoadingBehaviourMixin(LoadingParityMixin, Fp8CheckpointTesterMixin):
         device_map = dict.fromkeys([*names, "lm_head", "model.layers.0"], here) | {"model.layers.1": "disk"}
         model = load_model(self.folder, loaded_with, device_map=device_map, offload_folder=self.folder / "offload")
         self.assert_flash(patch(model))
-        self.assertIn("real tokens only", describe(model))
+        self.assertIn("real tokens only: on", describe(model))
         prompt = random_ids(2, 4)
         self.assertTrue(torch.equal(*(m.generate(prompt, max_new_tokens=3) for m in (model, self.eager))))
         self.assert_stock(unpatch(model))
-
-    def test_a_subclass_that_cannot_be_swapped_raises_and_changes_nothing(self):
-        model = copy.deepcopy(self.eager)
-        attention = model.model.layers[1].self_attn
-        attention.__class__ = type("Custom", (type(attention),), {})
-        with self.assertRaisesRegex(TypeError, "cannot replace Custom"):
-            patch(model)
-        self.assertEqual(model.config._attn_implementation, "eager")
-        self.assert_stock(model)
 
     def test_a_named_back_end_that_cannot_run_raises(self):
         model = patch(copy.deepcopy(self.eager).double(), backend="triton")

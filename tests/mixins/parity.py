@@ -13,7 +13,7 @@ from tests.mixins.fp8 import Fp8ParityMixin
 from tests.model_tester import LEFT, RIGHT, Models, in_type, random_ids, tensor
 from tests.testing_utils import DEVICE, load_model, require_bitsandbytes
 from transformers_fa2 import describe, unpatch
-from transformers_fa2.generation import graphs_of
+from transformers_fa2.runtime.cuda_graphs import graphs_of
 
 
 def keep_first_head(model):
@@ -106,7 +106,7 @@ class ParityTesterMixin(ChecksMixin, Fp8ParityMixin):
                 load_model(folder, name, dtype=self.half, **settings) for name in ("flash_attention_2", "eager")
             )
         ours = peft.prepare_model_for_kbit_training(ours, use_gradient_checkpointing=False)
-        self.assertIn("real tokens only", describe(ours))
+        self.assertIn("real tokens only: on", describe(ours))
         self.check_runs_in_half(ours, plain, eager)
 
     @parameterized.expand([(False,), (True,)])

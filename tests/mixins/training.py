@@ -163,7 +163,7 @@ class TrainingTesterMixin:
                 getattr(model, place).register_forward_hook(scale_a_row)
             model.train()(input_ids, mask, labels=input_ids.masked_fill(mask == 0, -100)).loss.backward()
         models.assert_gradients_match()
-        self.assertIn("head: sees the padding, because", describe(models.ours))
+        self.assertIn("head skips the padding: off, because", describe(models.ours))
 
     def test_hooks_may_go_before_the_checkpointed_backward_pass(self):
         models, input_ids = (
@@ -218,7 +218,7 @@ class TrainingTesterMixin:
         self.check_left_padded(self.mixed_lora_models(self.lora_model(lora_bias=True)))
 
     def test_hooks_inside_the_mlp_keep_what_they_saw(self):
-        models, input_ids, parts = self.models(), random_ids(1, 4), self.tester.attention_class.layer_parts
+        models, input_ids, parts = self.models(), random_ids(1, 4), self.tester.attention_class.spec
 
         def seen_after_backward(model):
             seen = []

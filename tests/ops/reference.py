@@ -7,17 +7,21 @@ import torch
 from tests.testing_utils import DEVICE, assert_as_accurate
 
 
-def reference_attention(q, k, v, causal=False, window_size=(-1, -1), softmax_scale=None, keep=None):
+def reference_attention(
+    q, k, v, causal=False, window_size=(-1, -1), softmax_scale=None, keep=None, softcap=0.0, sinks=None
+):
     """One sequence, `(tokens, heads, head_dim)`. `keep` multiplies the weights. Returns the output and the LSE."""
     k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * (softmax_scale or q.shape[-1] ** -0.5)
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
     places = torch.arange(len(q), device=q.device) + len(k) - len(q)
     distance = torch.arange(len(k), device=q.device) - places[:, None]
     left, right = window_size[0], 0 if causal else window_size[1]
     hidden = ((distance < -left) & (left >= 0)) | ((distance > right) & (right >= 0))
     no_key = hidden.all(1)
     scores = scores.masked_fill(hidden & ~no_key[:, None], -torch.inf)
-    weights = scores.softmax(-1).masked_fill(no_key[:, None], 0)
+    logits = scores if sinks is None else torch.cat((scores, sinks[:, None, None].expand(-1, len(q), 1)), dim=2)
+    weights = logits.softmax(-1)[..., : len(k)].masked_fill(no_key[:, None], 0)
     weights = weights if keep is None else weights * keep.to(weights.dtype)
     return torch.einsum("hqk,khd->qhd", weights, v), scores.logsumexp(-1).masked_fill(no_key, torch.inf)
 

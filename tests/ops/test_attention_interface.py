@@ -21,7 +21,8 @@ from transformers_fa2.ops.attention.backends import aten_flash, choice, per_docu
 class ArgumentTest(unittest.TestCase):
     @parameterized.expand(
         [
-            ({"softcap": 30.0}, NotImplementedError, "softcap"),
+            ({"softcap": -1.0}, ValueError, "softcap"),
+            ({"sinks": torch.zeros(3)}, ValueError, "sinks.*2 heads"),
             ({"alibi_slopes": torch.ones(2)}, NotImplementedError, "alibi_slopes"),
             ({"backend": "cuda"}, ValueError, "backend must be one of"),
             ({"dropout_p": 1.0}, ValueError, "dropout_p"),
@@ -58,7 +59,26 @@ class CustomOpTest(unittest.TestCase):
     def test_opcheck(self, packed):
         q, k, v, _ = (tensor.requires_grad_() for tensor in random_states([1, 12], [1, 12], torch.float32))
         cu_seqlens = offsets([5, 7]) if packed else None
-        arguments = (q, k, v, cu_seqlens, None, cu_seqlens, None, 12, 12, 0.2, -1, 0, 0.0, False, True, "torch")
+        arguments = (
+            q,
+            k,
+            v,
+            None,
+            cu_seqlens,
+            None,
+            cu_seqlens,
+            None,
+            12,
+            12,
+            0.2,
+            -1,
+            0,
+            0.0,
+            False,
+            0.0,
+            True,
+            "torch",
+        )
         results = torch.library.opcheck(torch.ops.transformers_fa2.flash_attn_forward, arguments)
         self.assertEqual(set(results.values()), {"SUCCESS"})
 

@@ -11,7 +11,7 @@ from transformers.activations import ACT2FN
 
 from tests.testing_utils import DEVICE, ON_GPU, assert_as_accurate, require_gpu, require_triton
 from transformers_fa2.kernels import Norm
-from transformers_fa2.models.fused import ACTIVATIONS
+from transformers_fa2.layers.mlp import ACTIVATIONS
 from transformers_fa2.ops import activation
 from transformers_fa2.ops.loss import cross_entropy, head_cross_entropy
 from transformers_fa2.ops.norm import fused_norm

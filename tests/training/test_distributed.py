@@ -97,8 +97,8 @@ class DistributedTest(unittest.TestCase):
                 with self.subTest(rank=rank, model=name, engine=engine):
                     model = models[name]
                     self.assertAlmostEqual(result["held"] / held(model), 1 if engine == "ddp" else 0.5, delta=0.02)
-                    self.assertIn("real tokens only", result["description"])
-                    self.assertIn("head: skips the padding", result["description"])
+                    self.assertIn("real tokens only: on", result["description"])
+                    self.assertIn("head skips the padding: on", result["description"])
                     for key, mask in (*zip(MASKS, MASKS, strict=True), ("fused", "one_sided")):
                         torch.testing.assert_close(result[key], gradients(model, model, batch(mask)), atol=1e-4, rtol=0)
                     if engine == "tp":

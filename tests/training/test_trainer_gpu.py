@@ -74,7 +74,7 @@ class GpuTrainerTest(unittest.TestCase):
         torch.multiprocessing.spawn(fsdp_worker, (folder, self.arguments(), work))
         logits, are_sharded, description = torch.load(work / "result.pt")
         self.assertEqual(set(are_sharded), {True})
-        self.assertIn("real tokens only", description)
+        self.assertIn("real tokens only: on", description)
         self.assert_as_eager(logits, folder)
 
     def check_lora(self, quantize=lambda model: model, **loading):

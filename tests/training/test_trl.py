@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from tests.fast_paths import assert_fast_paths_are_on
 from tests.testing_utils import DEVICE, ON_GPU, load_model
 from tests.training.common import FAMILIES, TEXTS, logged, saved_model, training_arguments, word_tokenizer
-from transformers_fa2.generation import graphs_of
+from transformers_fa2.runtime.cuda_graphs import graphs_of
 
 if HAS_TRL := importlib.util.find_spec("trl"):
     import trl

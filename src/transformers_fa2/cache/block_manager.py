@@ -4,8 +4,10 @@ A pass calls `open` with its columns, then `advance` for each chunk of its token
 step. Every limit is checked before the first write, and `roll_back` undoes a pass that fails.
 """
 
+import contextlib
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,30 +20,21 @@ from ..ops.host_copy import upload
 from .block_table import PAGE_SIZE, BlockTable, Counts, Flags, pages_for, token_ranges
 from .pool import Fp8Pool, Pool, StaticScales
 from .rows import Rows
+from .step import CacheStep
 
 # Tokens kept behind a window, so that a short crop still finds its window.
 SLACK = PAGE_SIZE
 
 
-@dataclass
-class CacheStep:
-    """Some new tokens of some rows, row by row."""
-
-    before: Counts  # each row's length before them
-    counts: Counts
-    slots: Counts  # of each token; -1 if it is behind the window already
-    _targets: dict[torch.device, tuple[Tensor | None, Tensor]] = field(default_factory=dict)
-
-    def targets(self, device: torch.device) -> tuple[Tensor | None, Tensor]:
-        """Which tokens are stored, or None for all, and their slots."""
-        if device not in self._targets:
-            stored = np.flatnonzero(self.slots >= 0)
-            tokens = None if len(stored) == len(self.slots) else upload(torch.from_numpy(stored), device)
-            self._targets[device] = tokens, upload(torch.from_numpy(self.slots[stored]), device)
-        return self._targets[device]
-
-
 class BlockManager:
+    """Owns each layer's pool of pages and the block table that all layers share. `FlashCache` is its public face.
+
+    Attributes:
+        rows: The tokens that the cache holds, those of an open pass included.
+        before: The same before the open pass, to roll back to.
+        window_left: How many earlier tokens a query sees, or -1 for all. Pages behind that are freed.
+    """
+
     def __init__(self, layers: int, max_rows: int | None, max_length: int | None, dtype: torch.dtype | None) -> None:
         self.max_rows, self.max_length, self.dtype = max_rows, max_length, dtype
         self.pools: list[Pool | None] = [None] * layers  # each is made by its layer's first write
@@ -49,7 +42,7 @@ class BlockManager:
         self._model_rounds = False
         self.capacity = 0
         self._addresses: Counts | None = None
-        self.window_left = -1  # how many earlier tokens a query sees, or -1 for all
+        self.window_left = -1
         self.final_columns: int | None = None  # where `generate` will stop at the latest, to bound the growth
         self.reset()
 
@@ -81,7 +74,7 @@ class BlockManager:
         self.recorded: Counts | None = None  # lengths that a crop may return to, however far back
         self.unwritten: set[int] = set()  # the layers that the open pass has not reached
         self.new_columns: Flags = self.rows.padded
-        self.step: CacheStep | None = None
+        self.step: CacheStep | None = None  # of an open pass whose layers call `FlashLayer.update`
         self._decoded = 0
         self._detached_from = math.inf  # the first column whose keys had a gradient, which pages cannot carry
 
@@ -106,7 +99,20 @@ class BlockManager:
             self._decoded + 1 if real.shape[1] == 1 else 0,
         )
         self.before, self.rows = rows, rows.with_columns(real)
-        self.unwritten = set(range(len(self.pools)))
+        self.unwritten, self.step = set(range(len(self.pools))), None
+
+    @contextlib.contextmanager
+    def appending(self, real: Flags, window_left: int) -> Iterator[None]:
+        """Open a pass. If it fails, the cache is left as it was."""
+        self.open(real, window_left)
+        try:
+            yield
+        except BaseException:
+            self.roll_back()
+            raise
+        if len(self.unwritten) == len(self.pools):  # gradient checkpointing has kept the cache from the layers
+            self.roll_back()
+        self.unwritten, self.step = set(), None
 
     def advance(self, counts: Counts) -> CacheStep:
         """Make room for each row's next `counts` tokens of the open pass."""
@@ -122,11 +128,10 @@ class BlockManager:
             self._give_pages(self.table.lacking(np.maximum(before, first), after), after)
         self.rows = replace(self.rows, lengths=after, first=first)
         rows, tokens = token_ranges(before, after)
-        self.step = CacheStep(before, counts, np.where(tokens >= first[rows], self.table.slots(rows, tokens), -1))
-        return self.step
+        return CacheStep(self, before, counts, np.where(tokens >= first[rows], self.table.slots(rows, tokens), -1))
 
     def roll_back(self) -> None:
-        self.unwritten = set()
+        self.unwritten, self.step = set(), None
         self._shrink_to(self.before)
 
     def _shrink_to(self, rows: Rows) -> None:
@@ -191,7 +196,8 @@ class BlockManager:
         """Layer by layer, so that at most one layer is held twice."""
         window = 2**40 if self.window_left < 0 else (self.window_left + SLACK) // PAGE_SIZE + 3
         if self.max_rows is not None and self.max_length is not None:
-            # A chunk holds up to three windows: the one to roll back to, the one it reads and the one it leaves.
+            # During a chunked prefill a row may need the pages of three windows at once: the window from before the
+            # pass, to roll back to, the one that the chunk reads, and the one that the chunk writes.
             capacity = self.capacity or self.max_rows * min(cdiv(self.max_length, PAGE_SIZE), 3 * window)
             if needed > capacity:
                 raise ValueError(f"The cache was sized for a window, with {capacity} pages, but {needed} are needed.")
@@ -245,6 +251,8 @@ class BlockManager:
             both = both.index_select(1, tokens)
         pool.write(slots, both, self.static_scales[layer])
         self.unwritten.discard(layer)
+        if not self.unwritten:
+            self.step = None  # it refers to this object, whose memory should not wait for the garbage collector
         return pool
 
     def read(self, layer: int, part: int, rows: Rows, first_column: int = 0) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The store behind transformers' cache interface."""
+"""The paged cache behind transformers' cache interface."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +11,6 @@ from transformers import Cache, CacheLayerMixin, PreTrainedConfig
 
 from ..ops.fp8 import FP8
 from ..ops.host_copy import upload
-from ..padding import Batch
 from .block_manager import BlockManager
 from .read_only import READ_ONLY_MESSAGE, ReadOnlyStates
 
@@ -76,20 +75,17 @@ class FlashLayer(CacheLayerMixin):
         """Nothing can be allocated before the first tokens are counted."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        block_manager = self.block_manager
-        if self.index not in block_manager.unwritten:  # no model has announced these columns, so all of them count
-            block_manager.open(
-                np.ones((key_states.shape[0], key_states.shape[2]), dtype=bool), block_manager.window_left
-            )
-            block_manager.advance(block_manager.new_columns.sum(1))
-        assert block_manager.step is not None
-        real = upload(torch.from_numpy(np.flatnonzero(block_manager.new_columns)), key_states.device)
+        pages = self.block_manager
+        if self.index not in pages.unwritten:  # no model has announced these positions, so all of them count
+            pages.open(np.ones((key_states.shape[0], key_states.shape[2]), dtype=bool), pages.window_left)
+        step = pages.step = pages.step or pages.advance(pages.new_columns.sum(1))
+        real = upload(torch.from_numpy(np.flatnonzero(pages.new_columns)), key_states.device)
         keys, values = (states.transpose(1, 2).flatten(0, 1)[real] for states in (key_states, value_states))
-        block_manager.write(self.index, block_manager.step, keys, values)
+        pages.write(self.index, step, keys, values)
         keys, values = (
             torch.cat((past.to(new.dtype), new), dim=2)
             for part, new in enumerate((key_states, value_states))
-            if (past := block_manager.read(self.index, part, block_manager.before)) is not None
+            if (past := pages.read(self.index, part, pages.before)) is not None
         )
         return keys, values
 
@@ -198,19 +194,25 @@ class FlashCache(Cache):
         padded[:, : real.shape[1]] = real.cpu().numpy()
         self.block_manager.rows = replace(self.block_manager.rows, padded=padded)
 
-    def reconcile(self, batch: Batch) -> tuple[Batch, bool]:
-        """The batch, given the cache's own padding if it has no mask, and whether it sees all the cached tokens."""
-        if not batch.past:
-            return batch, True
-        if len(self.block_manager.rows) != batch.rows:
-            raise ValueError(f"The cache holds {len(self.block_manager.rows)} rows, but the batch has {batch.rows}.")
-        held = torch.from_numpy(self.block_manager.rows.real()[:, : batch.past])
-        if batch.real is None:
-            return replace(batch, real=torch.nn.functional.pad(held, (0, batch.columns), value=True)), True
-        asked = batch.real[:, : batch.past]
+    def token_mask(self, batch_size: int, new_length: int) -> Tensor | None:
+        """The mask for a pass that brings none: the cache's own padding, then real tokens. None without padding."""
+        self._check_batch_size(batch_size)
+        held = torch.from_numpy(self.block_manager.rows.real()[:, : self.get_seq_length()])
+        return None if held.all() else torch.nn.functional.pad(held, (0, new_length), value=True)
+
+    def holds_exactly(self, asked: Tensor) -> bool:
+        """Whether a mask over the cached positions marks all the tokens that the pages hold. It may mark no others."""
+        if not asked.shape[1]:
+            return True
+        self._check_batch_size(len(asked))
+        held = torch.from_numpy(self.block_manager.rows.real())
         sees_all = torch.equal(asked, held)
         if (asked & ~held).any() or (not sees_all and self.block_manager.rows.first.any()):
             raise ValueError(
                 "attention_mask asks for tokens that the cache does not hold: it differs from the earlier one."
             )
-        return batch, sees_all
+        return sees_all
+
+    def _check_batch_size(self, batch_size: int) -> None:
+        if batch_size != self.batch_size:
+            raise ValueError(f"The cache holds {self.batch_size} rows, but the batch has {batch_size}.")

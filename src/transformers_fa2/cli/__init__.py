@@ -13,7 +13,7 @@ from .quantize import quantize
 from .run import RUN_SETTINGS, run
 
 app = typer.Typer(
-    help="FlashAttention-2 for Llama, Mistral, Phi and Persimmon.",
+    help="FlashAttention-2 for transformers, with nothing to build.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

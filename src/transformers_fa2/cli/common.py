@@ -12,10 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from .. import fp8
-from ..kernels.devices import capability
-from ..models import ATTENTION_CLASSES
-from ..models.settings import FLASH_ATTENTION_2
-from ..ops.availability import BackendUnavailableError
+from ..attention.settings import FLASH_ATTENTION_2
+from ..models import FAMILIES
+from ..ops.availability import BackendUnavailableError, capability
 
 
 class DataType(StrEnum):
@@ -60,8 +59,8 @@ def find_device(name: str | None = None) -> torch.device:
 def load_config(name: str) -> Any:
     with reported(f"cannot load {name}", Exception):  # a damaged checkpoint can fail in any way
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type not in ATTENTION_CLASSES:
-        fail(f"{name} is a {config.model_type} model; the supported ones are {', '.join(ATTENTION_CLASSES)}.")
+    if config.model_type not in FAMILIES:
+        fail(f"{name} is a {config.model_type} model; the supported ones are {', '.join(FAMILIES)}.")
     return config
 
 

@@ -8,9 +8,8 @@ import torch
 import typer
 
 from .. import __version__
-from ..kernels.devices import capability
 from ..ops.attention import Traits, explain
-from ..ops.availability import BACKENDS, BackendUnavailableError
+from ..ops.availability import BACKENDS, BackendUnavailableError, capability
 from .common import DataType, find_device
 
 

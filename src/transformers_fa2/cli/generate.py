@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.generation import BaseStreamer, StopStringCriteria
 
-from ..generation import graphs_of
-from ..models.settings import has_moving_frequencies
+from ..attention.settings import has_dynamic_rope
 from ..ops.attention.dispatch import MAX_TOKENS
+from ..runtime.cuda_graphs import graphs_of
 from .common import DataType, fail, find_device, load_config, load_model, load_tokenizer, reported
 from .meters import CompileClock, memory_bytes
 from .prompts import Format, Prompt, parse_prompts
@@ -94,7 +94,7 @@ def _read_prompts(arguments: list[str] | None, file: Path | None, form: Format) 
 
 
 def _tokenize(tokenizer: Any, config: Any, prompts: list[Prompt], chat: bool) -> list[list[int]]:
-    rows, limit = [], MAX_TOKENS if has_moving_frequencies(config) else config.max_position_embeddings
+    rows, limit = [], MAX_TOKENS if has_dynamic_rope(config) else config.max_position_embeddings
     for number, prompt in enumerate(prompts, start=1):
         is_text = isinstance(prompt, str) and not chat
         if not is_text and tokenizer.chat_template is None:

@@ -51,7 +51,7 @@ def measure(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> dict[str,
         A number for each linear's `.input` and each attention's `.keys` and `.values`. Each linear's `.weight` is
         there too, to tell the model by. `json` can store it.
     """
-    linears, recorder, backbone = unquantized_linears(model), _Recorder(), model.get_submodule("base_model")
+    linears, recorder, decoder = unquantized_linears(model), _Recorder(), model.get_submodule("base_model")
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
@@ -60,7 +60,7 @@ def measure(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> dict[str,
             hook = functools.partial(recorder.record_input, f"{name}.input")
             undo.callback(linear.register_forward_pre_hook(hook).remove)
         for batch in batches:
-            _run(backbone, batch, recorder)
+            _run(decoder, batch, recorder)
     if not recorder.largest:
         raise ValueError("There is nothing to measure: the batches hold no real token.")
     scales = {name: largest.item() for name, largest in recorder.largest.items()}
@@ -68,21 +68,21 @@ def measure(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> dict[str,
     return scales | {f"{name}.weight": largest_weight(linear) for name, linear in linears.items()}
 
 
-def _run(backbone: Any, batch: Mapping[str, Any], recorder: _Recorder) -> None:
+def _run(decoder: Any, batch: Mapping[str, Any], recorder: _Recorder) -> None:
     if not isinstance(batch, Mapping):
         raise TypeError(f"Each batch must be a dict of the model's keywords, not a {type(batch).__name__}.")
     if not isinstance(batch.get("input_ids", batch.get("inputs_embeds")), Tensor):
         raise TypeError('Each batch needs input_ids or inputs_embeds as a tensor. Tokenize with return_tensors="pt".')
     keywords = {
-        name: value.to(backbone.device) if isinstance(value, Tensor) else value
+        name: value.to(decoder.device) if isinstance(value, Tensor) else value
         for name, value in batch.items()
         if name not in _HEAD_KEYWORDS
     }
     mask, cache = keywords.get("attention_mask"), DynamicCache()
     recorder.real = mask != 0 if mask is not None and mask.ndim == 2 else None
     if recorder.real is None or recorder.real.any():
-        backbone(**keywords | {CACHE: cache, "use_cache": True})
-        for name, layer in zip(attention_modules(backbone), cache.layers, strict=True):
+        decoder(**keywords | {CACHE: cache, "use_cache": True})
+        for name, layer in zip(attention_modules(decoder), cache.layers, strict=True):
             recorder.record(f"{name}.keys", layer.keys.transpose(1, 2))
             recorder.record(f"{name}.values", layer.values.transpose(1, 2))
 

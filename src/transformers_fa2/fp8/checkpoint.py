@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from ..models.attention import FP8_CACHE_ATTRIBUTE
+from ..layers.attention import FP8_CACHE_ATTRIBUTE
 from ..ops.fp8 import FP8
 from .linear import Fp8Linear, is_quantized
 from .scheme import Scheme

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar, get_args
 import torch
 from torch import Tensor, nn
 
-from ..models.attention import FP8_CACHE_ATTRIBUTE
+from ..layers.attention import FP8_CACHE_ATTRIBUTE
 from ..ops.fp8 import LARGEST, to_fp8
 from .calibration import check_scales, largest_weight
 from .linear import Fp8Linear

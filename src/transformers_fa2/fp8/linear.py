@@ -6,7 +6,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from ..models.classes import change_class
+from ..layers.stand_in import change_class
 from ..ops.fp8 import FP8
 from ..ops.fp8_linear import fp8_linear
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..models.attention import fp8_cache_scales
+from ..layers.attention import fp8_cache_scales
 from .linear import Fp8Linear
 from .targets import attention_modules
 

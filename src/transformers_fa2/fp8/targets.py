@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..models import ATTENTION_CLASSES
+from ..models import FAMILIES, spec_of
 from .linear import Fp8Linear
 
 
@@ -15,18 +15,18 @@ def attention_modules(model: Any) -> dict[str, nn.Module]:
 
 def linear_groups(model: Any) -> list[dict[str, nn.Linear]]:
     """The decoder layers' linears by their names in the decoder, in groups that read the same input."""
-    attention = ATTENTION_CLASSES[model.config.model_type]
-    parts = attention.layer_parts
+    spec = spec_of(model.config)
+    assert spec is not None
     layer_groups = (
-        ("self_attn", attention.input_projections),
-        ("self_attn", [attention.output_projection]),
-        ("mlp", parts.mlp_inputs),
-        ("mlp", [parts.mlp_output]),
+        ("self_attn", spec.qkv_projections),
+        ("self_attn", [spec.output_projection]),
+        ("mlp", spec.mlp_inputs),
+        ("mlp", [spec.mlp_output]),
     )
-    backbone = model.base_model
+    decoder = model.base_model
     return [
-        {(path := f"layers.{index}.{owner}.{name}"): backbone.get_submodule(path) for name in names}
-        for index in range(len(backbone.layers))
+        {(path := f"layers.{index}.{owner}.{name}"): decoder.get_submodule(path) for name in names}
+        for index in range(len(decoder.layers))
         for owner, names in layer_groups
     ]
 
@@ -36,9 +36,9 @@ def unquantized_linears(model: Any) -> dict[str, nn.Linear]:
     config = getattr(model, "config", None)
     if hasattr(model, "peft_config"):
         raise ValueError("The model has PEFT adapters. Merge them first, or add them after quantizing.")
-    if getattr(config, "model_type", None) not in ATTENTION_CLASSES:
+    if spec_of(config) is None:
         raise ValueError(
-            f"{type(model).__name__} is none of the supported architectures: {', '.join(ATTENTION_CLASSES)}."
+            f"{type(model).__name__} is none of the supported architectures for FP8: {', '.join(FAMILIES)}."
         )
     linears = {name: linear for group in linear_groups(model) for name, linear in group.items()}
     for name, linear in linears.items():

@@ -1,35 +1,51 @@
 """Every wrap of a stock class. A model that does not ask for `flash_attention_2` passes straight through them."""
 
-from ..models import ATTENTION_CLASSES
+from collections.abc import Iterator
+from typing import Any
+
+from .. import models
 from . import (
     adapters,
-    backbone,
-    continuous_batching,
-    generation,
-    heads,
+    batching,
+    forward,
+    generate,
     hub_kernels,
-    loading,
+    loss,
+    mask_overlays,
+    masks,
+    older_classes,
     pretrained,
     quantizer,
-    trainer,
+    register,
 )
 from .deferred import change_on_import
-from .description import describe
-from .patching import patch, unpatch
+from .describe import describe
+from .patch import patch, unpatch
+from .wrapping import Change
 
 
 def install() -> None:
     """Change all of it, or if a name is missing, nothing."""
-    parts = pretrained, hub_kernels, loading, generation, continuous_batching, quantizer
-    changes = [change for part in parts for change in part.shared_changes()]
-    for attention in ATTENTION_CLASSES.values():
-        for part in (loading, backbone, heads, generation, continuous_batching):
-            changes += part.changes(attention)
-    loading.register_interface()
-    for change in changes:
+    parts = register, masks, pretrained, hub_kernels, generate, batching, quantizer
+    for change in [change for part in parts for change in part.changes()]:
         setattr(*change)
-    change_on_import("transformers.trainer", trainer.changes_on_import)
-    change_on_import("peft", adapters.changes_on_import)
+    register.register_functions()
+    change_on_import("transformers.trainer", loss.trainer_changes)
+    change_on_import("peft", adapters.changes)
+    for architectures, changes_for in (
+        (older_classes.ARCHITECTURES, older_classes.changes),
+        (mask_overlays.REFUSING, mask_overlays.lift_refusal),
+        (mask_overlays.BRANCHING, mask_overlays.take_the_branch_for_sdpa),
+    ):
+        for name in architectures:
+            change_on_import(f"transformers.models.{name}.modeling_{name}", changes_for)
+    for family in models.FAMILIES:
+        change_on_import(f"{models.__name__}.{family}", _family_changes)
+
+
+def _family_changes(folder: Any) -> Iterator[Change]:
+    for part in (forward, loss, generate):
+        yield from part.family_changes(folder.SPEC)
 
 
 __all__ = ["describe", "install", "patch", "unpatch"]

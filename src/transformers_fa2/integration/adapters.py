@@ -16,7 +16,7 @@ _INITIALISATIONS = (True, False, "gaussian", "orthogonal", "eva", "nora")
 _OPTIONS = ("use_dora", "use_bdlora", "kasa_config", "velora_config", "target_parameters")
 
 
-def changes_on_import(peft: Any) -> Iterator[Change]:
+def changes(peft: Any) -> Iterator[Change]:
     lora = peft.tuners.lora
     yield wrap(peft.tuners.tuners_utils.BaseTuner, "inject_adapter", _inject_adapter)
     yield wrap(lora.Linear, "merge", _merge)

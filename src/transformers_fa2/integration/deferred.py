@@ -1,4 +1,4 @@
-"""Wrap parts of a module only once the program imports it, since `Trainer` and PEFT are optional and slow to import."""
+"""Wrap parts of a module only once the program imports it, since most are never needed and all take time to import."""
 
 import importlib.abc
 import importlib.util
@@ -17,8 +17,10 @@ def change_on_import(name: str, changes_for: ChangesFor) -> None:
     """Make the changes that `changes_for(module)` yields, now if the module is there, or else when it arrives."""
     if sys.modules.get(name) is not None:
         _apply(changes_for, sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _Finder(name, changes_for))
+        return
+    _FINDER.awaited[name] = changes_for
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
 
 
 def _apply(changes_for: ChangesFor, module: ModuleType) -> None:
@@ -27,22 +29,24 @@ def _apply(changes_for: ChangesFor, module: ModuleType) -> None:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    """Lets the other finders find one module, and adds a step to the end of its loading."""
+    """Lets the other finders find an awaited module, and adds a step to the end of its loading."""
 
-    def __init__(self, name: str, changes_for: ChangesFor) -> None:
-        self.name, self.changes_for, self._is_searching = name, changes_for, False
+    def __init__(self) -> None:
+        self.awaited: dict[str, ChangesFor] = {}
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if fullname != self.name or self._is_searching:
+        if (changes_for := self.awaited.pop(fullname, None)) is None:
             return None
-        self._is_searching = True
         try:
             spec = importlib.util.find_spec(fullname)
         finally:
-            self._is_searching = False
+            self.awaited[fullname] = changes_for  # the caller may only be asking whether the module exists
         if spec is not None:
-            spec.loader = _Loader(spec.loader, self.changes_for)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, changes_for)  # type: ignore[assignment]
         return spec
+
+
+_FINDER = _Finder()
 
 
 class _Loader:

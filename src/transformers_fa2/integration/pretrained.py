@@ -55,7 +55,7 @@ class Loading:
 LOADING: contextvars.ContextVar[Loading | None] = contextvars.ContextVar("loading", default=None)
 
 
-def shared_changes() -> Iterator[Change]:
+def changes() -> Iterator[Change]:
     stock = PreTrainedModel.from_pretrained.__func__
 
     @functools.wraps(stock)

@@ -7,9 +7,10 @@ from transformers import PreTrainedModel, modeling_utils
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
+from ..attention.settings import is_flash
 from ..fp8 import checkpoint, is_quantized
 from ..fp8.scheme import METHOD, Scheme, describe_scheme, read_scheme
-from ..models import ATTENTION_CLASSES, is_ours
+from ..models import spec_of
 from .pretrained import LOADING
 from .wrapping import Change, Method, wrap, wrap_function
 
@@ -50,7 +51,7 @@ class Fp8Quantizer(HfQuantizer):
         return model
 
 
-def shared_changes() -> Iterator[Change]:
+def changes() -> Iterator[Change]:
     needs = "config", "quantization_config", "device_map"
     yield wrap_function(modeling_utils, "get_hf_quantizer", _get_quantizer, needs)
     loading_needs = "model", "state_dict", "checkpoint_files", "load_config"
@@ -58,12 +59,16 @@ def shared_changes() -> Iterator[Change]:
     yield wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
 
 
+def _is_ours(config: Any) -> bool:
+    return is_flash(config) and spec_of(config) is not None
+
+
 def _get_quantizer(stock: Method, kwargs: dict[str, Any]) -> Any:
     config = kwargs["config"]
     settings = getattr(config, "quantization_config", None)
-    if is_ours(config) and settings is None and (loading := LOADING.get()) is not None:
+    if _is_ours(config) and settings is None and (loading := LOADING.get()) is not None:
         settings = loading.read_json("hf_quant_config.json")  # where ModelOpt kept them until its release 0.29
-    if is_ours(config) and isinstance(settings, dict):
+    if _is_ours(config) and isinstance(settings, dict):
         _refuse_quantized_queries(settings)
         if kwargs["quantization_config"] is None and (scheme := read_scheme(settings)):
             return Fp8Quantizer(settings, scheme), config, kwargs["device_map"]
@@ -72,7 +77,7 @@ def _get_quantizer(stock: Method, kwargs: dict[str, Any]) -> Any:
 
 def _load_weights(stock: Method, kwargs: dict[str, Any]) -> Any:
     settings = kwargs["load_config"]
-    if is_ours(kwargs["model"].config) and not isinstance(settings.hf_quantizer, Fp8Quantizer):
+    if _is_ours(kwargs["model"].config) and not isinstance(settings.hf_quantizer, Fp8Quantizer):
         tensors = dict(kwargs["state_dict"] or {})
         for file in map(str, kwargs["checkpoint_files"] or ()):
             if file.endswith((".safetensors", ".bin")):  # neither reads the values: a pickle is memory-mapped
@@ -102,7 +107,7 @@ def _save_pretrained(model: PreTrainedModel, stock: Method, *args: Any, **kwargs
     saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
     if saves_adapter or not is_quantized(model):
         return stock(*args, **kwargs)
-    if model.config.model_type not in ATTENTION_CLASSES:
+    if spec_of(model.config) is None:
         raise ValueError(f"{type(model).__name__} holds an FP8 decoder, which can only be saved by itself.")
     settings = vars(model.config)
     previous = settings.get("quantization_config")

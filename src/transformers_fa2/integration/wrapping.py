@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..attention.settings import is_flash
 from ..compat import as_keywords, positional_names
-from ..models.settings import is_flash
 
 Method = Callable[..., Any]
 
@@ -31,12 +31,12 @@ def wrap(cls: type, name: str, wrapper: Method) -> Change:
     return Change(cls, name, method)
 
 
-def wrap_flash(cls: type, name: str, wrapper: Method) -> Change:
-    """`wrap` for models on flash attention only. `wrapper(self, stock, kwargs)` gets every argument by name."""
+def wrap_flash(cls: type, name: str, wrapper: Method, applies_to: Callable[[Any], bool] | None = None) -> Change:
+    """`wrap` for models on flash attention, or some of them. `wrapper(self, stock, kwargs)` gets arguments by name."""
     names = positional_names(getattr(cls, name))
 
     def dispatch(self: Any, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_flash(self.config):
+        if not is_flash(self.config) or (applies_to is not None and not applies_to(self)):
             return stock(*args, **kwargs)
         return wrapper(self, stock, as_keywords(names, args, kwargs))
 

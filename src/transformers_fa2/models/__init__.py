@@ -1,40 +1,28 @@
-"""The supported architectures. A new one is a folder beside these and a row of `ATTENTION_CLASSES`."""
+"""The table of families: the architectures that get more than attention. Each has one folder here."""
 
+import importlib
 from typing import Any
 
-from transformers import PreTrainedConfig
+from ..layers.spec import DecoderSpec
 
-from .attention import FlashAttention2
-from .llama import LlamaFlashAttention2
-from .mistral import MistralFlashAttention2
-from .persimmon import PersimmonFlashAttention2
-from .phi import PhiFlashAttention2
-from .settings import is_flash
-
-# A stock `XModel` of a supported architecture. They share no base class that has `layers`.
-Backbone = Any
-
-# By `config.model_type`.
-ATTENTION_CLASSES: dict[str, type[FlashAttention2]] = {
-    "llama": LlamaFlashAttention2,
-    "mistral": MistralFlashAttention2,
-    "persimmon": PersimmonFlashAttention2,
-    "phi": PhiFlashAttention2,
+# Each family's folder, which has the same name in transformers, and its public attention class.
+FAMILIES = {
+    "llama": "LlamaFlashAttention2",
+    "mistral": "MistralFlashAttention2",
+    "persimmon": "PersimmonFlashAttention2",
+    "phi": "PhiFlashAttention2",
 }
 
 
-def is_ours(config: PreTrainedConfig) -> bool:
-    """Whether it is of a supported architecture, and asks for flash attention."""
-    return config.model_type in ATTENTION_CLASSES and is_flash(config)
+def load_spec(family: str) -> DecoderSpec:
+    """A family's folder is imported on first use, so that importing the package takes no longer with more of them."""
+    return importlib.import_module(f"{__name__}.{family}").SPEC
 
 
-__all__ = [
-    "ATTENTION_CLASSES",
-    "Backbone",
-    "FlashAttention2",
-    "LlamaFlashAttention2",
-    "MistralFlashAttention2",
-    "PersimmonFlashAttention2",
-    "PhiFlashAttention2",
-    "is_ours",
-]
+def spec_of(instance: Any) -> DecoderSpec | None:
+    """The spec for a model or a config whose class is a family's, or derives from one."""
+    for cls in type(instance).__mro__:
+        package, _, family = cls.__module__.rpartition(".")[0].rpartition(".")
+        if package == "transformers.models" and family in FAMILIES:
+            return load_spec(family)
+    return None

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 import torch
 
 from ..kernels.devices import capability
+from ..kernels.devices import is_hopper as is_hopper
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +36,14 @@ def check_backend(backend: str) -> None:
 
 
 def gpu_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
-    """Why no flash attention kernel for GPUs, ours or another's, can take such tensors."""
+    """Why no flash attention kernel for NVIDIA GPUs, ours or another's, can take such tensors."""
     if capability(device) < (8, 0):
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         return f"it needs an NVIDIA GPU of compute capability 8.0 or newer, and the device is {name}"
+    return _type_obstacle(dtype, head_dim)
+
+
+def _type_obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
     if dtype not in HALF_TYPES:
         return f"it needs float16 or bfloat16, and the type is {dtype}"
     return _head_obstacle(head_dim)
@@ -77,6 +82,8 @@ def flash_attn_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int)
     """Why the flash-attn package cannot take such tensors."""
     if failure := failure_of(lambda: importlib.import_module("flash_attn.flash_attn_interface")):
         return f"flash-attn does not import ({failure})"
+    if device.type == "cuda" and torch.version.hip:
+        return _type_obstacle(dtype, head_dim)
     return _head_obstacle(head_dim) if flash_attn_is_triton_build() else gpu_obstacle(device, dtype, head_dim)
 
 

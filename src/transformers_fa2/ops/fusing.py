@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .availability import HALF_TYPES, inference_obstacle
@@ -13,7 +14,36 @@ def is_watched(tensor: Tensor) -> bool:
     """Whether a compiler, a tracer, a dispatch mode or a tensor subclass needs to see each operation on it."""
     if torch.compiler.is_compiling() or type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
         return True
-    return is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    return is_in_torch_dispatch_mode() or is_transformed()
+
+
+def is_transformed() -> bool:
+    """Whether the code runs under tracing, export, `torch.func` or forward-mode differentiation.
+
+    These need torch's own operations, and would bake in or refuse any value that is read on the host.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return is_forward_mode or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
+def can_read_on_host(tensor: Tensor | None) -> bool:
+    """Whether the values of such a tensor may be copied to the host now, if need be at the cost of a graph break."""
+    if is_transformed():
+        return False
+    if torch.compiler.is_compiling():
+        return not _must_be_one_graph()
+    is_captured = tensor is not None and tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return tensor is None or not (is_captured or tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+@torch.compiler.assume_constant_result
+def _must_be_one_graph() -> bool:
+    """Whether `torch.compile` was given `fullgraph=True`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().one_graph
 
 
 def can_fuse(backend: str, x: Tensor, *others: Tensor | None) -> bool:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 def upload(tensor: Tensor, device: torch.device, out: Tensor | None = None) -> Tensor:
     """Copy a CPU tensor to the device, or into `out` there, without waiting for the device."""
-    is_queued = device.type == "cuda"
+    is_queued = device.type == "cuda" and tensor.is_cpu and not torch.compiler.is_compiling()
     if is_queued:
         tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return tensor.to(device, non_blocking=is_queued) if out is None else out.copy_(tensor, non_blocking=is_queued)

@@ -1,6 +1,7 @@
 """A summed cross-entropy that is computed in fp32, with no fp32 copy of the logits."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -63,3 +64,29 @@ class _CrossEntropy(torch.autograd.Function):
         check_first_order()
         logits, counted, targets, lse = ctx.saved_tensors
         return logit_gradients(logits, counted, targets, lse, grad_loss), None, None
+
+
+def standing_for(logits: Tensor, padded: Tensor, pad: Callable[[Tensor], Tensor]) -> Tensor:
+    """`logits`, for a loss that a caller takes to be a function of `padded`, which is `pad(logits)`.
+
+    The gradient takes the longer way through `padded` only if the caller has asked for it there.
+    """
+    if not logits.requires_grad or is_watched(logits):
+        return logits
+    return _StandingFor.apply(logits, padded, pad)
+
+
+class _StandingFor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, padded: Tensor, pad: Callable[[Tensor], Tensor]) -> Tensor:
+        padded.register_hook(lambda gradient: None).remove()  # this makes the table of hooks, which outlives the tensor
+        ctx.padded, ctx.hooks, ctx.pad = weakref.ref(padded), padded._backward_hooks, pad
+        return logits.view_as(logits)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        padded = ctx.padded()
+        names_its_inputs = not torch.autograd._is_checkpoint_valid()  # as `torch.autograd.grad` does
+        if ctx.hooks or (padded is not None and (padded.retains_grad or names_its_inputs)):
+            return None, ctx.pad(grad_out), None
+        return grad_out, None, None

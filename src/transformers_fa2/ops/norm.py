@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import Norm
+from ..kernels import Norm as Norm
 from .fusing import check_first_order
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from ...models.settings import FLASH_ATTENTION_2
+from ...attention.settings import FLASH_ATTENTION_2
 from ..report import Row
 from .geometries import build_model
 from .timed_generation import Case, Contender, measure

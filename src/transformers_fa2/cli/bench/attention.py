@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ...kernels.devices import capability
 from ...ops.attention import flash_attn_func, flash_attn_varlen_func
+from ...ops.availability import capability
 from ..common import fail, find_device, reported
 from ..report import JsonOption, Row, report
 from .measuring import Work, graph_seconds, kernel_seconds, median_seconds, taking_turns

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend
 
 from ...cache import PAGE_SIZE, Fp8Pool
+from ...ops.attention import Options
 from ...ops.kvcache import flash_attn_with_kvcache
 from ..report import Row
 from .measuring import graph_seconds
@@ -46,7 +48,7 @@ def decode_kernel(device: torch.device) -> list[Row]:
 
 def _measure_fp8(rows: int, length: int, device: torch.device) -> Row:
     """The same keys and values: dense for the 16-bit kernel, which is its best layout, and in pages for the other."""
-    from ...kernels.fp8.decode import fp8_decode, fp8_splits_to_fill
+    from ...ops.kvcache.fused import count_splits, decode_pages
 
     q = torch.randn(rows, 1, HEADS, HEAD_DIM, dtype=torch.bfloat16, device=device)
     states = torch.randn(2, rows, KV_HEADS, length, HEAD_DIM, dtype=q.dtype, device=device).transpose(2, 3)
@@ -54,10 +56,16 @@ def _measure_fp8(rows: int, length: int, device: torch.device) -> Row:
     pool.write(torch.arange(rows * length, device=device), states.flatten(1, 2), (None, None))
     table = torch.arange(pool.pages.shape[1], dtype=torch.int32, device=device).view(rows, -1)
     addresses = torch.tensor([table.data_ptr(), table.stride(0), *(part.data_ptr() for part in pool.pages)]).to(device)
-    pages = (addresses[2], addresses[3]), addresses[:2], torch.full((rows,), length, device=device), KV_HEADS, PAGE_SIZE
-    splits = fp8_splits_to_fill(device, rows * KV_HEADS)
+    pages = (
+        (addresses[2], addresses[3]),
+        addresses[:2],
+        torch.full((rows,), length, device=device),
+        Options(HEAD_DIM**-0.5),
+    )
+    splits = count_splits(device, rows * KV_HEADS, np.full(rows, length), is_fp8=True)
+    decode = functools.partial(decode_pages, kv_heads=KV_HEADS, page_size=PAGE_SIZE, is_fp8=True, splits=splits)
     sixteen = graph_seconds([lambda: flash_attn_with_kvcache(q, states[0], states[1], backend="triton")] * 4)
-    eight = graph_seconds([lambda: fp8_decode(q, *pages, -1, HEAD_DIM**-0.5, splits)] * 4)
+    eight = graph_seconds([lambda: decode(q, *pages)] * 4)
     return {"shape": f"{rows} x {length}", "bfloat16": sixteen * 1e6, "FP8": eight * 1e6, "speed-up": sixteen / eight}
 
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from ... import fp8
 from ...fp8.targets import attention_modules
-from ...models.attention import FP8_CACHE_ATTRIBUTE
+from ...layers.attention import FP8_CACHE_ATTRIBUTE
 from ...ops.fp8 import has_fp8_tensor_cores
 from ..report import Row
 from .geometries import SMOLLM2, build_model

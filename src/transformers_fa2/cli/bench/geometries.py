@@ -7,7 +7,7 @@ import typer
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ...models.settings import FLASH_ATTENTION_2, is_flash
+from ...attention.settings import FLASH_ATTENTION_2, is_flash
 from ..common import load_model
 
 # Changes to each architecture's default config.

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import BitsAndBytesConfig
 
 from ... import fp8, patch, unpatch
-from ...models import ATTENTION_CLASSES
+from ...models import load_spec
 from ..meters import memory_bytes
 from ..report import Row
 from .geometries import build_model, padded_batch
@@ -65,8 +65,8 @@ def lora_model(name: str, base: Base, device: torch.device, dtype: torch.dtype) 
         model = stock.from_pretrained(
             None, config=unpatch(model).config, state_dict=model.state_dict(), use_kernels=False, **settings
         )
-    attention = ATTENTION_CLASSES[model.config.model_type]
-    targets = [f"self_attn.{name}" for name in (*attention.input_projections, attention.output_projection)]
+    spec = load_spec(model.config.model_type)
+    targets = [f"self_attn.{name}" for name in (*spec.qkv_projections, spec.output_projection)]
     model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules=targets)).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     return model

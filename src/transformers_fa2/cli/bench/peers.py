@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...kernels.devices import is_hopper
+from ...ops.availability import is_hopper
 from ..report import Row
 
 

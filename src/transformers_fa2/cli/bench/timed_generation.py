@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from ...models.attention import fp8_cache_scales
+from ...layers.attention import fp8_cache_scales
 from ..report import Row
 from .geometries import use_flash
 from .measuring import release, wall_seconds

@@ -1,3 +1,3 @@
-from .modeling_llama import LlamaFlashAttention2
+from .modeling_llama import SPEC, LlamaFlashAttention2
 
-__all__ = ["LlamaFlashAttention2"]
+__all__ = ["SPEC", "LlamaFlashAttention2"]

@@ -1,9 +1,11 @@
-"""Llama, which the shared base describes as it is."""
+"""Llama, which the defaults of the spec describe."""
 
 from transformers.models.llama import modeling_llama as stock
 
-from ..attention import FlashAttention2
-from ..fused import FusedMLP, FusedRMSNorm
+from ...layers.attention import FlashAttention2
+from ...layers.mlp import FusedMLP
+from ...layers.norm import FusedRMSNorm
+from ...layers.spec import DecoderSpec
 
 
 class LlamaRMSNorm(FusedRMSNorm, stock.LlamaRMSNorm):
@@ -17,4 +19,14 @@ class LlamaMLP(FusedMLP, stock.LlamaMLP):
 class LlamaFlashAttention2(FlashAttention2, stock.LlamaAttention):
     """`LlamaAttention` on flash attention, with the same parameters."""
 
-    fused_classes = LlamaRMSNorm, LlamaMLP
+
+SPEC = DecoderSpec(
+    decoder=stock.LlamaModel,
+    layer=stock.LlamaDecoderLayer,
+    rotary_embedding=stock.LlamaRotaryEmbedding,
+    causal_lm=stock.LlamaForCausalLM,
+    sequence_classifier=stock.LlamaForSequenceClassification,
+    attention=LlamaFlashAttention2,
+    mlp=LlamaMLP,
+    norm=LlamaRMSNorm,
+)

@@ -1,3 +1,3 @@
-from .modeling_mistral import MistralFlashAttention2
+from .modeling_mistral import SPEC, MistralFlashAttention2
 
-__all__ = ["MistralFlashAttention2"]
+__all__ = ["SPEC", "MistralFlashAttention2"]

@@ -1,10 +1,11 @@
 """Mistral: Llama with a sliding window."""
 
-from transformers import PreTrainedConfig
 from transformers.models.mistral import modeling_mistral as stock
 
-from ..attention import FlashAttention2
-from ..fused import FusedMLP, FusedRMSNorm
+from ...layers.attention import FlashAttention2
+from ...layers.mlp import FusedMLP
+from ...layers.norm import FusedRMSNorm
+from ...layers.spec import DecoderSpec
 
 
 class MistralRMSNorm(FusedRMSNorm, stock.MistralRMSNorm):
@@ -18,8 +19,15 @@ class MistralMLP(FusedMLP, stock.MistralMLP):
 class MistralFlashAttention2(FlashAttention2, stock.MistralAttention):
     """`MistralAttention` on flash attention, with the same parameters."""
 
-    fused_classes = MistralRMSNorm, MistralMLP
 
-    @staticmethod
-    def window_of(config: PreTrainedConfig) -> int | None:
-        return config.sliding_window
+SPEC = DecoderSpec(
+    decoder=stock.MistralModel,
+    layer=stock.MistralDecoderLayer,
+    rotary_embedding=stock.MistralRotaryEmbedding,
+    causal_lm=stock.MistralForCausalLM,
+    sequence_classifier=stock.MistralForSequenceClassification,
+    attention=MistralFlashAttention2,
+    mlp=MistralMLP,
+    norm=MistralRMSNorm,
+    has_sliding_window=True,
+)

@@ -1,3 +1,3 @@
-from .modeling_persimmon import PersimmonFlashAttention2
+from .modeling_persimmon import SPEC, PersimmonFlashAttention2
 
-__all__ = ["PersimmonFlashAttention2"]
+__all__ = ["SPEC", "PersimmonFlashAttention2"]

@@ -1,3 +1,3 @@
-from .modeling_phi import PhiFlashAttention2
+from .modeling_phi import SPEC, PhiFlashAttention2
 
-__all__ = ["PhiFlashAttention2"]
+__all__ = ["SPEC", "PhiFlashAttention2"]

@@ -1,20 +1,35 @@
-"""Phi: the MLP beside attention, and optional head norms. Partial rotary shows in the width of `cos` alone."""
+"""Phi: the MLP beside attention, and optional head norms. Its partial RoPE shows in the width of `cos` alone."""
 
 from transformers.models.phi import modeling_phi as stock
 
-from ..attention import FlashAttention2, LayerParts
-from ..fused import FusedMLP, LayerNorm
+from ...layers.attention import FlashAttention2
+from ...layers.mlp import FusedMLP
+from ...layers.norm import LayerNorm
+from ...layers.spec import DecoderSpec
 
 
 class PhiMLP(FusedMLP, stock.PhiMLP):
     """The stock MLP, with its activation on the package's kernels."""
 
-    parts = LayerParts(None, ("fc1",), "activation_fn", "fc2", "final_layernorm")
-
 
 class PhiFlashAttention2(FlashAttention2, stock.PhiAttention):
     """`PhiAttention` on flash attention, with the same parameters."""
 
-    output_projection = "dense"
-    layer_parts = PhiMLP.parts
-    fused_classes = LayerNorm, PhiMLP
+
+SPEC = DecoderSpec(
+    decoder=stock.PhiModel,
+    layer=stock.PhiDecoderLayer,
+    rotary_embedding=stock.PhiRotaryEmbedding,
+    causal_lm=stock.PhiForCausalLM,
+    sequence_classifier=stock.PhiForSequenceClassification,
+    attention=PhiFlashAttention2,
+    mlp=PhiMLP,
+    norm=LayerNorm,
+    output_projection="dense",
+    qk_norms=("q_layernorm", "k_layernorm"),
+    mlp_norm=None,
+    mlp_inputs=("fc1",),
+    activation="activation_fn",
+    mlp_output="fc2",
+    final_norm="final_layernorm",
+)

@@ -1,12 +1,14 @@
 """Attention over dense and packed batches."""
 
-from .args import AttentionArgs, Offsets, Options
+from .args import AttentionArgs, Offsets, Options, within_window
 from .backends.choice import Traits
 from .checks import as_integer, check_offsets
-from .dispatch import attend, explain
+from .dispatch import HOPPER_MIN_WORK, MAX_TOKENS, attend, explain, fits_dense_sdpa
 from .interface import flash_attn_func, flash_attn_varlen_func
 
 __all__ = [
+    "HOPPER_MIN_WORK",
+    "MAX_TOKENS",
     "AttentionArgs",
     "Offsets",
     "Options",
@@ -15,6 +17,8 @@ __all__ = [
     "attend",
     "check_offsets",
     "explain",
+    "fits_dense_sdpa",
     "flash_attn_func",
     "flash_attn_varlen_func",
+    "within_window",
 ]

@@ -28,6 +28,14 @@ class Offsets(NamedTuple):
     def from_lengths(cls, lengths: Tensor, device: torch.device) -> Self:
         return cls.from_host(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), device)
 
+    @classmethod
+    def evenly_spaced(cls, sequences: int, length: int, device: torch.device) -> Self:
+        on_device, host = (
+            torch.arange(0, sequences * length + 1, length, dtype=torch.int32, device=place)
+            for place in (device, "cpu")
+        )
+        return cls(on_device, length, host)
+
     def on_host(self) -> Tensor:
         """The offsets on the CPU, at the cost of a sync if they are not there yet."""
         return self.cu_seqlens.cpu() if self.host is None else self.host
@@ -47,6 +55,7 @@ class Options(NamedTuple):
     right: int = -1
     dropout_p: float = 0.0
     deterministic: bool = False
+    softcap: float = 0.0  # 0 for none
 
 
 class AttentionArgs(NamedTuple):
@@ -56,10 +65,16 @@ class AttentionArgs(NamedTuple):
     queries: Offsets | None
     keys: Offsets | None
     options: Options
+    sinks: Tensor | None = None  # (heads,): one more score in each softmax, which has no value
 
     @property
     def sequences(self) -> int:
         return self.q.shape[0] if self.queries is None else self.queries.cu_seqlens.shape[0] - 1
+
+    @property
+    def needs_gradient(self) -> bool:
+        inputs = self.q, self.k, self.v, self.sinks
+        return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
 
     @property
     def is_empty(self) -> bool:
@@ -86,8 +101,7 @@ class AttentionArgs(NamedTuple):
         """Offsets into the tokens of all batch entries, laid end to end. A dense batch gets evenly spaced ones."""
         if self.queries is not None and self.keys is not None:
             return self.queries, self.keys
-        steps = torch.arange(self.sequences + 1, device="cpu")
-        queries, keys = (Offsets.from_host(steps * length, self.q.device) for length in self.longest)
+        queries, keys = (Offsets.evenly_spaced(self.sequences, length, self.q.device) for length in self.longest)
         return queries, keys
 
 
@@ -114,3 +128,13 @@ def vector_aligned(tensor: Tensor) -> Tensor:
 def draw_rng_state(args: AttentionArgs) -> Tensor | None:
     """A dropout seed from the device's generator, which `manual_seed` sets and gradient checkpointing rewinds."""
     return torch.randint(2**62, (2,), device=args.q.device) if args.options.dropout_p else None
+
+
+def within_window(query_places: Tensor, key_places: Tensor, options: Options) -> Tensor:
+    """Whether a query at each place sees a key at each place. The two tensors are broadcast against each other."""
+    visible = key_places.new_ones((), dtype=torch.bool)
+    if options.left >= 0:
+        visible = visible & (key_places >= query_places - options.left)
+    if options.right >= 0:
+        visible = visible & (key_places <= query_places + options.right)
+    return visible

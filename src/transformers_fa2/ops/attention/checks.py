@@ -21,7 +21,7 @@ def as_integer(name: str, value: Any) -> int:
 def refuse_unbuilt(**given: bool) -> None:
     for name, is_given in given.items():
         if is_given:
-            raise NotImplementedError(f"{name} is not supported.")
+            raise NotImplementedError(f"{name} is not supported by this function. Use the flash-attn package for it.")
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, layout: tuple[str, ...]) -> None:
@@ -36,6 +36,12 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, layout: tuple[str, ...]) -> N
         raise ValueError(f"q, k and v must be on one device, not {q.device}, {k.device} and {v.device}.")
 
 
+def check_sinks(sinks: Tensor | None, q: Tensor) -> None:
+    if sinks is not None and (sinks.shape != (q.shape[-2],) or sinks.device != q.device):
+        found = f"{tuple(sinks.shape)} on {sinks.device}"
+        raise ValueError(f"sinks must hold one score for each of q's {q.shape[-2]} heads on {q.device}, not {found}.")
+
+
 def make_options(
     q: Tensor,
     softmax_scale: float | None,
@@ -43,16 +49,19 @@ def make_options(
     window_size: tuple[int, int],
     dropout_p: float = 0.0,
     deterministic: bool = False,
+    softcap: float = 0.0,
 ) -> Options:
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, not {dropout_p}.")
     if softmax_scale is not None and not softmax_scale > 0:
         raise ValueError(f"softmax_scale must be positive, not {softmax_scale}.")
+    if not softcap >= 0:
+        raise ValueError(f"softcap must be positive, or 0 for none, not {softcap}.")
     window = [as_integer("window_size", side) for side in window_size]
     if len(window) != 2 or min(window) < -1:
         raise ValueError(f"window_size must be two counts of keys, or -1 for an unbounded side, not {window_size}.")
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale)
-    return Options(scale, window[0], 0 if causal else window[1], float(dropout_p), bool(deterministic))
+    return Options(scale, window[0], 0 if causal else window[1], float(dropout_p), bool(deterministic), float(softcap))
 
 
 def check_offsets(name: str, offsets: Tensor, tokens: int, shape: tuple[int, ...]) -> None:

@@ -15,17 +15,18 @@ from .backends import per_document
 from .backends.choice import HEAD_DIM_MULTIPLE, Traits, choose_implementation
 
 _ARGS_SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? host_q, Tensor? cu_seqlens_k, Tensor? host_k, "
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, "
+    "Tensor? cu_seqlens_q, Tensor? host_q, Tensor? cu_seqlens_k, Tensor? host_k, "
     "SymInt max_seqlen_q, SymInt max_seqlen_k, float softmax_scale, SymInt left, SymInt right, float dropout_p, "
-    "bool deterministic, bool training, str backend"
+    "bool deterministic, float softcap, bool training, str backend"
 )
-_ARGS_TENSORS = 7
+_ARGS_TENSORS = 8
 
 
 def run(args: AttentionArgs, backend: str) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, with autograd."""
-    q, k, v, queries, keys, options = args
-    training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    q, k, v, queries, keys, options, sinks = args
+    training = args.needs_gradient
     watched = is_watched(q)
     if not watched and not training:
         return _forward(args, False, backend)[:2]
@@ -33,14 +34,15 @@ def run(args: AttentionArgs, backend: str) -> tuple[Tensor, Tensor]:
     if queries is not None and keys is not None:
         offsets = queries.cu_seqlens, queries.host, keys.cu_seqlens, keys.host
     function = flash_attn_forward if watched else _Unwatched.apply
-    return function(q, k, v, *offsets, *args.longest, *options, training, backend)[:2]
+    return function(q, k, v, sinks, *offsets, *args.longest, *options, training, backend)[:2]
 
 
 def _unflatten(*arguments: Any) -> tuple[AttentionArgs, bool, str]:
-    q, k, v, cu_seqlens_q, host_q, cu_seqlens_k, host_k, longest_q, longest_k, *options, training, backend = arguments
+    q, k, v, sinks, cu_seqlens_q, host_q, cu_seqlens_k, host_k = arguments[:_ARGS_TENSORS]
+    longest_q, longest_k, *options, training, backend = arguments[_ARGS_TENSORS:]
     queries = None if cu_seqlens_q is None else Offsets(cu_seqlens_q, longest_q, host_q)
     keys = None if cu_seqlens_k is None else Offsets(cu_seqlens_k, longest_k, host_k)
-    return AttentionArgs(q, k, v, queries, keys, Options(*options)), training, backend
+    return AttentionArgs(q, k, v, queries, keys, Options(*options), sinks), training, backend
 
 
 def _prepare(args: AttentionArgs, training: bool, backend: str) -> tuple[AttentionArgs, Implementation]:
@@ -69,6 +71,10 @@ def _forward(args: AttentionArgs, training: bool, backend: str) -> tuple[Tensor,
         return out.zero_(), lse.fill_(torch.inf), None
     args, implementation = _prepare(args, training, backend)
     out, lse, rng_state = implementation.forward(args)
+    if args.sinks is not None:
+        # A sink only adds to the softmax's denominator. Given the new log-sum-exp, every backward pass is right as is.
+        sinks = args.sinks.to(lse.dtype)[:, None]
+        out, lse = out.mul_((lse - sinks).sigmoid().mT[..., None]), lse.logaddexp(sinks)
     return _with_head_dim(out, head_dim).contiguous(), lse.contiguous(), rng_state
 
 
@@ -115,12 +121,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    grads: tuple[Tensor | None, ...] = (None,) * 3
+    grads: tuple[Tensor | None, ...] = ()
     if grad_out is not None:
+        saved = ctx.saved_tensors
         # With gradients on, the op makes a second derivative an error and not a silent zero.
         function = flash_attn_backward if is_watched(grad_out) or torch.is_grad_enabled() else _backward
-        grads = function(grad_out, *ctx.saved_tensors, *ctx.settings)
-    return *grads, *[None] * (_ARGS_TENSORS - 3 + len(ctx.settings))
+        grads = function(grad_out, *saved, *ctx.settings)
+        out, lse, _rng_state, _q, _k, _v, sinks = saved[:7]
+        if sinks is not None:
+            grads = *grads, _sink_gradient(grad_out, out, lse, sinks)
+    return *grads, *[None] * (_ARGS_TENSORS + len(ctx.settings) - len(grads))
+
+
+def _sink_gradient(grad_out: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    weights = (sinks.to(lse.dtype)[:, None] - lse).exp()
+    return -(weights * (grad_out.to(lse.dtype) * out).sum(-1).mT).sum((0, 2)).to(sinks.dtype)
 
 
 class _Unwatched(torch.autograd.Function):

@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..availability import (
-    HALF_TYPES,
     BackendUnavailableError,
     flash_attn_obstacle,
+    gpu_obstacle,
     inference_obstacle,
-    without_autocast,
 )
+from ..fusing import is_watched
 from . import custom_op
-from .args import AttentionArgs, Options, vector_aligned
-from .backends import aten_flash, flash_attn
+from .args import AttentionArgs, Options
+from .backends import aten_flash, flash_attn, sdpa
 from .backends.choice import Traits, choose_implementation, has_hopper_kernels
 from .backends.triton import HOPPER, HOPPER_HEAD_DIMS
 
@@ -33,13 +33,35 @@ def attend(args: AttentionArgs, backend: str, need_lse: bool = False) -> tuple[T
         raise ValueError(f"q and k have {args.q.shape[1]} and {args.k.shape[1]} tokens; the limit is {MAX_TOKENS}.")
     if (deterministic := _deterministic(args.options)) != args.options.deterministic:
         args = args._replace(options=args.options._replace(deterministic=deterministic))
+    if not need_lse and fits_dense_sdpa(args) and (backend == "torch" or (backend == "auto" and not _beats_sdpa(args))):
+        return sdpa.attend_dense(args.q, args.k, args.v, args.options), None
+    if torch.autograd.forward_ad._current_level >= 0 and not torch.compiler.is_compiling():
+        raise NotImplementedError("Flash attention has no forward-mode derivative. Use eager attention for that.")
+    if (value_size := args.v.shape[3]) != args.q.shape[3]:  # zeros change neither the scores nor the other channels
+        size = max(value_size, args.q.shape[3])
+        q, k, v = (F.pad(tensor, (0, size - tensor.shape[3])) for tensor in args[:3])
+        out, lse = attend(args._replace(q=q, k=k, v=v), backend, need_lse)
+        return out[..., :value_size], lse
     if args.is_empty:
         return custom_op.run(args, "torch")
     if backend == "flash_attn":
         return flash_attn.attend(args, need_lse)
-    if backend != "triton" and not need_lse and _fits_sdpa(args) and not (backend == "auto" and _beats_sdpa(args)):
-        return _sdpa(args), None
+    if backend != "triton" and not is_watched(args.q) and _lacks_flash_kernel(args.q):
+        if backend == "auto" and flash_attn.obstacle(args) is None:
+            return flash_attn.attend(args, need_lse)
+        if not need_lse and _has_only_sdpa_options(args):
+            return sdpa.attend_in_buckets(args), None
     return custom_op.run(args, backend)
+
+
+def _lacks_flash_kernel(q: Tensor) -> bool:
+    """Whether q is on an accelerator where neither our kernels nor torch's flash kernel take it, as on a T4."""
+    return not q.is_cpu and _has_gpu_obstacle(q.device, q.dtype, int(q.shape[-1]))
+
+
+@torch.compiler.assume_constant_result
+def _has_gpu_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    return gpu_obstacle(device, dtype, head_dim) is not None
 
 
 def explain(backend: str, traits: Traits) -> tuple[str, str | None]:
@@ -54,9 +76,14 @@ def explain(backend: str, traits: Traits) -> tuple[str, str | None]:
             f"{choice.backend} ({choice.summary}), and for small or short batches torch (scaled_dot_product_attention)",
             None,
         )
-    if backend != "triton" and not traits.packed:
+    if backend != "triton" and not traits.packed and not traits.softcap:
         reason = choice.why_not_triton or "SDPA is faster where there is no padding"
         return "torch (scaled_dot_product_attention)", reason
+    if traits.device.type != "cpu" and gpu_obstacle(traits.device, traits.dtype, traits.head_dim):
+        if backend == "auto" and not flash_attn_obstacle(traits.device, traits.dtype, traits.head_dim):
+            return "flash_attn (the flash-attn package)", choice.why_not_triton
+        if not traits.softcap:
+            return "torch (scaled_dot_product_attention on documents of similar length)", choice.why_not_triton
     return f"{choice.backend} ({choice.summary})", choice.why_not_triton
 
 
@@ -72,16 +99,15 @@ def _torch_only_warns() -> bool:
     return torch.is_deterministic_algorithms_warn_only_enabled()
 
 
-def _fits_sdpa(args: AttentionArgs) -> bool:
+def _has_only_sdpa_options(args: AttentionArgs) -> bool:
+    return not (args.options.softcap or args.sinks is not None or (args.q.is_cuda and args.options.deterministic))
+
+
+def fits_dense_sdpa(args: AttentionArgs) -> bool:
     """Whether SDPA needs no mask here. It then picks the kernel that stock transformers would run, cuDNN included."""
-    options = args.options
-    queries, keys = args.longest
-    if args.queries is not None or 0 <= options.left < keys - 1:
+    if args.queries is not None or args.is_empty or (args.q.is_cuda and args.sequences > aten_flash.MAX_SEQUENCES):
         return False
-    if args.q.is_cuda and (options.deterministic or args.sequences > aten_flash.MAX_SEQUENCES):
-        return False
-    # SDPA aligns its causal mask with the first key, and flash attention with the last.
-    return options.right < 0 or queries == 1 or (options.right == 0 and queries == keys)
+    return _has_only_sdpa_options(args) and sdpa.needs_no_mask(args.options, *args.longest)
 
 
 def _beats_sdpa(args: AttentionArgs) -> bool:
@@ -89,8 +115,7 @@ def _beats_sdpa(args: AttentionArgs) -> bool:
     q, options = args.q, args.options
     if not q.is_cuda or options.dropout_p or q.shape[1] < 128 or q.numel() * args.k.shape[1] < HOPPER_MIN_WORK:
         return False
-    is_training = torch.is_grad_enabled() and (q.requires_grad or args.k.requires_grad or args.v.requires_grad)
-    if is_training and args.k.shape[1] < HOPPER_MIN_TRAINING_KEYS:
+    if args.needs_gradient and args.k.shape[1] < HOPPER_MIN_TRAINING_KEYS:
         return False
     return any(q.shape[3] == size and _runs_on_hopper(q.device, q.dtype, size) for size in HOPPER_HEAD_DIMS)
 
@@ -98,21 +123,3 @@ def _beats_sdpa(args: AttentionArgs) -> bool:
 @torch.compiler.assume_constant_result
 def _runs_on_hopper(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     return has_hopper_kernels(device, dtype, head_dim) and not inference_obstacle("auto", device, dtype, head_dim)
-
-
-def _sdpa(args: AttentionArgs) -> Tensor:
-    q, k, v = ((vector_aligned(tensor) if tensor.is_cuda else tensor).transpose(1, 2) for tensor in args[:3])
-    options = args.options
-    if q.is_cuda and q.dtype not in HALF_TYPES and q.shape[1] != k.shape[1]:
-        # For these types the only kernel that takes grouped heads holds all the scores.
-        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-    with without_autocast(q.device):
-        return F.scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            dropout_p=options.dropout_p,
-            is_causal=True if options.right == 0 and q.shape[2] > 1 else False,  # noqa: SIM210 (no symbolic bool)
-            scale=options.softmax_scale,
-            enable_gqa=True if q.shape[1] != k.shape[1] else False,  # noqa: SIM210
-        ).transpose(1, 2)

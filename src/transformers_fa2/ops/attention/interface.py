@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..availability import Backend, check_backend
 from .args import AttentionArgs, Offsets
-from .checks import as_integer, check_offsets, check_tensors, make_options, refuse_unbuilt
+from .checks import as_integer, check_offsets, check_sinks, check_tensors, make_options, refuse_unbuilt
 from .dispatch import attend
 
 
@@ -22,6 +22,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    sinks: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Attention over a dense batch.
@@ -33,24 +34,27 @@ def flash_attn_func(
         softmax_scale: The factor on the scores, by default `head_dim ** -0.5`.
         causal: Hide later keys. The last query is aligned with the last key, and a query with no key gives 0.
         window_size: How many keys a query sees before and after its own place. -1 is unbounded.
-        softcap, alibi_slopes: Not built. Anything but the default raises.
+        softcap: If positive, each score becomes `softcap * tanh(score / softcap)`. It runs on torch.
+        alibi_slopes: Not built. Anything but the default raises.
         deterministic: Make the backward pass repeat bit for bit.
         return_attn_probs: Return `(out, softmax_lse, S_dmask)`. `softmax_lse` is `(batch, heads, seqlen_q)` in fp32,
             +inf for a query with no key, and has no gradient. `S_dmask` is empty.
+        sinks: `(heads,)`, one more score in each head's softmax that has no value, as in gpt-oss.
         backend: `"auto"`, `"triton"`, `"torch"` or `"flash_attn"`.
 
     Returns:
         The output, `(batch, seqlen_q, heads, head_dim)`.
     """
     check_backend(backend)
-    refuse_unbuilt(softcap=bool(softcap), alibi_slopes=alibi_slopes is not None)
+    refuse_unbuilt(alibi_slopes=alibi_slopes is not None)
     check_tensors(q, k, v, ("batch", "seqlen", "heads", "head_dim"))
     if q.shape[0] != k.shape[0]:
         raise ValueError(
             f"q and k must have one batch size, but their shapes are {tuple(q.shape)} and {tuple(k.shape)}."
         )
-    options = make_options(q, softmax_scale, causal, window_size, dropout_p, deterministic)
-    out, lse = attend(AttentionArgs(q, k, v, None, None, options), backend, return_attn_probs)
+    options = make_options(q, softmax_scale, causal, window_size, dropout_p, deterministic, softcap)
+    check_sinks(sinks, q)
+    out, lse = attend(AttentionArgs(q, k, v, None, None, options, sinks), backend, return_attn_probs)
     return (out, lse, q.new_empty(0)) if return_attn_probs and lse is not None else out
 
 
@@ -72,6 +76,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
     *,
+    sinks: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Attention over sequences laid end to end. The other arguments are those of `flash_attn_func`.
@@ -90,15 +95,18 @@ def flash_attn_varlen_func(
         The output, `(total_q, heads, head_dim)`.
     """
     check_backend(backend)
-    refuse_unbuilt(softcap=bool(softcap), alibi_slopes=alibi_slopes is not None, block_table=block_table is not None)
+    refuse_unbuilt(alibi_slopes=alibi_slopes is not None, block_table=block_table is not None)
     check_tensors(q, k, v, ("total", "heads", "head_dim"))
     queries = _offsets("cu_seqlens_q", cu_seqlens_q, as_integer("max_seqlen_q", max_seqlen_q), q)
     keys = _offsets("cu_seqlens_k", cu_seqlens_k, as_integer("max_seqlen_k", max_seqlen_k), k)
     if cu_seqlens_q.shape != cu_seqlens_k.shape:
         shapes = f"{tuple(cu_seqlens_q.shape)} and {tuple(cu_seqlens_k.shape)}"
         raise ValueError(f"cu_seqlens_q and cu_seqlens_k must have one shape, but they have {shapes}.")
-    options = make_options(q, softmax_scale, causal, window_size, dropout_p, deterministic)
-    out, lse = attend(AttentionArgs(q[None], k[None], v[None], queries, keys, options), backend, return_attn_probs)
+    options = make_options(q, softmax_scale, causal, window_size, dropout_p, deterministic, softcap)
+    check_sinks(sinks, q)
+    out, lse = attend(
+        AttentionArgs(q[None], k[None], v[None], queries, keys, options, sinks), backend, return_attn_probs
+    )
     # Indexing would copy the gradient into zeros; squeezing only views it.
     out = out.squeeze(0)
     return (out, lse[0], q.new_empty(0)) if return_attn_probs and lse is not None else out

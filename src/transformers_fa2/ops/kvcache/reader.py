@@ -10,12 +10,15 @@ from torch import Tensor
 
 from ...integers import cdiv
 from ..attention import AttentionArgs, Offsets, Options, attend
-from ..attention.args import vector_aligned
+from ..attention.args import vector_aligned, within_window
+from ..attention.backends.sdpa import group_by_length
 from ..availability import inference_obstacle, without_autocast
 from ..host_copy import upload
 
 # Splitting pays only while each split still reads this many keys.
 KEYS_PER_SPLIT = 128
+# This many gathered keys that no query sees cost less than one more call.
+FREE_PADDING = 512
 Value = TypeVar("Value")
 
 
@@ -59,6 +62,11 @@ class CacheReader:
         """The output for q of `(rows, queries, heads, head_dim)`, and if needed the `(rows, heads, queries)` LSE."""
         if q.dtype == k_cache.dtype and not inference_obstacle(backend, q.device, q.dtype, q.shape[-1]):
             return self._with_triton(q, k_cache, v_cache, splits, need_lse)
+        if not need_lse and len(self._groups) > 1:
+            out = q.new_zeros(q.shape)
+            for rows, reader in self._groups:
+                out[rows] = reader.attend(q[rows], k_cache, v_cache, backend)[0]
+            return out, None
         if need_lse or backend in ("flash_attn", "triton"):
             return self._as_packed_batch(q, k_cache, v_cache, backend, need_lse)
         return self._with_sdpa(q, k_cache, v_cache), None
@@ -100,6 +108,23 @@ class CacheReader:
         return (lengths - reach).clamp(min=0), lengths
 
     @_cached_property
+    def _groups(self) -> list[tuple[Tensor, "CacheReader"]]:
+        """Rows of similar length, each group with a reader. Torch gathers all rows as wide as the longest one."""
+        first, lengths = self._spans
+        seen = lengths - first
+        if self.rows * int(seen.max()) <= 2 * int(seen.sum()) + FREE_PADDING:
+            return []
+        table = torch.arange(self.rows, device=self.device)[:, None] if self.table is None else self.table
+        groups = []
+        for members in group_by_length(seen):
+            rows, own = upload(members, self.device), lengths[members]
+            shape = len(rows), self.queries
+            groups.append(
+                (rows, CacheReader(self.device, shape, self.options, self.page_size, table[rows], None, 0, own))
+            )
+        return groups
+
+    @_cached_property
     def _window(self) -> tuple[Tensor, Tensor]:
         """On the host, `(rows, width)` columns that end at each row's last key, and which of them some query sees."""
         first, lengths = self._spans
@@ -126,14 +151,10 @@ class CacheReader:
     def _masks(self) -> tuple[Tensor | None, Tensor | None]:
         """Which of `_window` each query sees, and which queries see nothing. Each is None where it is trivial."""
         columns, is_key = self._window
-        distance = (
-            columns[:, None] - (self._spans[1][:, None] + torch.arange(-self.queries, 0, device="cpu"))[..., None]
+        query_places = self._spans[1][:, None, None] + torch.arange(-self.queries, 0, device="cpu")[:, None]
+        seen = is_key[:, None].expand(-1, self.queries, -1) & within_window(
+            query_places, columns[:, None], self.options
         )
-        seen = is_key[:, None].expand_as(distance)
-        if self.options.left >= 0:
-            seen = seen & (distance >= -self.options.left)
-        if self.options.right >= 0:
-            seen = seen & (distance <= self.options.right)
         blind = ~seen.any(-1)
         return (
             None if seen.all() else upload(seen[:, None].contiguous(), self.device),

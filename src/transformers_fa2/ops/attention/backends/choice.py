@@ -11,6 +11,7 @@ from . import aten_flash, per_document, triton
 
 # The GPU kernels read whole vectors, so the custom op pads other head sizes with zeros.
 HEAD_DIM_MULTIPLE = 16
+NO_SOFTCAP = "its kernels have no soft cap"
 
 
 class Traits(NamedTuple):
@@ -26,10 +27,11 @@ class Traits(NamedTuple):
     deterministic: bool = False
     sequences: int = 1
     suits_hopper: bool = True
+    softcap: bool = False
 
     @classmethod
     def of(cls, args: AttentionArgs, training: bool) -> Self:
-        q, k, _, queries, _, options = args
+        q, k, _, queries, _, options, _ = args
         _, _, heads, head_dim = q.shape
         flags = queries is not None, options.dropout_p > 0, training, options.deterministic and training
         return cls(
@@ -40,6 +42,7 @@ class Traits(NamedTuple):
             *flags,
             args.sequences,
             triton.suits_hopper(args),
+            options.softcap > 0,
         )
 
 
@@ -57,7 +60,7 @@ def has_hopper_kernels(device: torch.device, dtype: torch.dtype, head_dim: int) 
 def _choose_ours(traits: Traits) -> Choice | str:
     """The package's best kernels for these traits, or why none can run."""
     device, dtype, head_dim, group, packed, dropout, training = traits[:7]
-    if reason := triton_obstacle(device, dtype, head_dim):
+    if reason := (NO_SOFTCAP if traits.softcap else None) or triton_obstacle(device, dtype, head_dim):
         return reason
     variant = device, dtype, head_dim + -head_dim % HEAD_DIM_MULTIPLE, group, packed, dropout, training
     hopper_failure = None
@@ -79,7 +82,7 @@ def choose_implementation(backend: str, traits: Traits) -> Choice:
             raise BackendUnavailableError("triton", ours)
         return ours
 
-    reason = gpu_obstacle(traits.device, traits.dtype, traits.head_dim)
+    reason = gpu_obstacle(traits.device, traits.dtype, traits.head_dim) or (NO_SOFTCAP if traits.softcap else None)
     has_builtin = not reason and not traits.deterministic and traits.sequences <= aten_flash.MAX_SEQUENCES
     if backend == "torch":
         reason = "the torch back end was asked for"

@@ -33,12 +33,21 @@ def _scatter(flat: Tensor, indices: Tensor, shape: torch.Size, fill: float) -> T
     return flat.unflatten(0, shape[:2])
 
 
-def attend(args: AttentionArgs, need_lse: bool) -> tuple[Tensor, Tensor | None]:
-    q, k, v, _, _, options = args
+def obstacle(args: AttentionArgs) -> str | None:
+    """Why the package cannot compute this call."""
+    q, options = args.q, args.options
     if reason := flash_attn_obstacle(q.device, q.dtype, q.shape[-1]):
+        return reason
+    has_window = 0 <= options.left < args.longest[1] - 1 or options.right > 0
+    if flash_attn_is_triton_build() and (has_window or options.softcap):
+        return "its Triton build for AMD GPUs ignores a sliding window and a soft cap"
+    return None if args.sinks is None else "it has no attention sinks"
+
+
+def attend(args: AttentionArgs, need_lse: bool) -> tuple[Tensor, Tensor | None]:
+    q, k, v, _, _, options, _ = args
+    if reason := obstacle(args):
         raise BackendUnavailableError("flash_attn", reason)
-    if flash_attn_is_triton_build() and (0 <= options.left < args.longest[1] - 1 or options.right > 0):
-        raise BackendUnavailableError("flash_attn", "its Triton build for AMD GPUs ignores a sliding window")
     from flash_attn import flash_attn_varlen_func
 
     (query_indices, queries), (key_indices, keys) = _live_tokens(args)
@@ -52,6 +61,7 @@ def attend(args: AttentionArgs, need_lse: bool) -> tuple[Tensor, Tensor | None]:
         softmax_scale=options.softmax_scale,
         causal=options.right == 0,
         window_size=(options.left, options.right),
+        softcap=options.softcap,
         deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled(),
         return_attn_probs=need_lse,
     )

@@ -1,7 +1,7 @@
 """The implementation for any device and type: plain attention on each group of sequences of equal length.
 
-On a CPU without dropout that is SDPA's fused kernel, and elsewhere matrix products. Wherever a mask or the scores are
-held in memory the queries go in chunks, so memory is linear in the length.
+On a CPU without dropout or a soft cap that is SDPA's fused kernel, and elsewhere matrix products. Wherever a mask or
+the scores are held in memory the queries go in chunks, so memory is linear in the length.
 """
 
 import itertools
@@ -45,7 +45,7 @@ def _spans(offsets: Offsets) -> Iterator[tuple[int, int]]:
 
 
 def _is_fused(args: AttentionArgs) -> bool:
-    return args.q.device.type == "cpu" and not args.options.dropout_p
+    return args.q.device.type == "cpu" and not args.options.dropout_p and not args.options.softcap
 
 
 def _pieces(args: AttentionArgs) -> Iterator[Piece]:
@@ -97,8 +97,12 @@ class Products:
         """The query heads of a group become more rows of their KV head, so that K and V are not repeated."""
         return tensor.to(self.dtype).reshape(len(tensor), self.kv_heads, -1, tensor.shape[-1])
 
-    def _scores(self, q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
-        scores = (q @ k.mT).mul_(self.options.softmax_scale)
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
+        scores, cap = (q @ k.mT).mul_(self.options.softmax_scale), self.options.softcap
+        return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+
+    @staticmethod
+    def _masked(scores: Tensor, bias: Tensor | None) -> Tensor:
         if bias is not None:
             scores.unflatten(2, (-1, len(bias))).add_(bias)
         return scores
@@ -110,7 +114,7 @@ class Products:
         return torch.empty_like(weights).bernoulli_(keep, generator=self.generator).div_(keep)
 
     def forward(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self._scores(self._grouped(q), self._grouped(k), piece.bias)
+        scores = self._masked(self._scores(self._grouped(q), self._grouped(k)), piece.bias)
         lse = scores.logsumexp(-1, keepdim=True)
         weights = scores.sub_(lse).exp_()
         out = weights.mul_(self._dropout_factor(weights)) @ self._grouped(v)
@@ -118,10 +122,12 @@ class Products:
 
     def backward(self, piece: Piece, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         grad_out, q, k, v, out, lse = map(self._grouped, (*tensors[:5], tensors[5].unsqueeze(-1)))
-        weights = self._scores(q, k, piece.bias).sub_(lse).exp_()
+        scores, cap = self._scores(q, k), self.options.softcap
+        cap_derivative = 1 - (scores / cap).square_() if cap else 1.0
+        weights = self._masked(scores, piece.bias).sub_(lse).exp_()
         factor = self._dropout_factor(weights)
         grad_scores = (grad_out @ v.mT).mul_(factor).sub_((out * grad_out).sum(-1, keepdim=True))
-        grad_scores.mul_(weights).mul_(self.options.softmax_scale)
+        grad_scores.mul_(weights).mul_(cap_derivative * self.options.softmax_scale)
         return (grad_scores @ k).view(tensors[1].shape), grad_scores.mT @ q, weights.mul_(factor).mT @ grad_out
 
 

@@ -38,7 +38,7 @@ def _launcher_class(hopper: bool) -> "type[Attention]":
 
 
 def _launcher(args: AttentionArgs, rng_state: Tensor | None, hopper: bool) -> "Attention":
-    q, k, v, queries, keys, options = args
+    q, k, v, queries, keys, options, _ = args
     cu_q, cu_k = (None, None) if queries is None or keys is None else (queries.cu_seqlens, keys.cu_seqlens)
     seed = rng_state if options.dropout_p else None
     window = options.left, options.right

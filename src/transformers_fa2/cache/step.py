@@ -1,0 +1,105 @@
+"""The new tokens of one pass through the layers, and where they and the keys that they see lie in the pages."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops.attention import Offsets, Options
+from ..ops.host_copy import upload
+from ..ops.kvcache import CacheReader
+from .block_table import PAGE_SIZE, Counts, token_ranges
+
+if TYPE_CHECKING:
+    from .block_manager import BlockManager
+
+# Up to this many new tokens in each row, attention reads the pages in place. For more it gathers them first.
+MAX_DECODE_QUERIES = 16
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _shared_by_the_layers(method: Method) -> Method:
+    """Compute the result once for each set of arguments."""
+
+    @functools.wraps(method)
+    def once(step: "CacheStep", *arguments: Any) -> Any:
+        key = method.__name__, arguments
+        if key not in step.results:
+            step.results[key] = method(step, *arguments)
+        return step.results[key]
+
+    return cast(Method, once)
+
+
+class CacheStep:
+    """Some new tokens of some rows, row after row. `BlockManager.advance` makes it, and attention reads it.
+
+    Attributes:
+        past_lengths: Each row's real tokens before the step.
+        counts: Each row's new tokens.
+        slot_mapping: Each new token's slot in a layer's pages, or -1 if the token is behind the window already.
+    """
+
+    def __init__(
+        self, block_manager: "BlockManager", past_lengths: Counts, counts: Counts, slot_mapping: Counts
+    ) -> None:
+        self.block_manager, self.past_lengths, self.counts = block_manager, past_lengths, counts
+        self.slot_mapping, self.seq_lens = slot_mapping, past_lengths + counts
+        self.results: dict[Any, Any] = {}
+
+    @property
+    @_shared_by_the_layers
+    def has_past(self) -> bool:
+        return bool(self.past_lengths[self.counts > 0].any())
+
+    @property
+    @_shared_by_the_layers
+    def uniform_count(self) -> int:
+        """How many tokens each row has, if all that have any have as many, and else 0."""
+        counts = self.counts[self.counts > 0]
+        return int(counts[0]) if len(counts) and (counts == counts[0]).all() else 0
+
+    @property
+    @_shared_by_the_layers
+    def is_decode(self) -> bool:
+        """Whether the decode kernel can take it."""
+        return (
+            self.block_manager.before.columns > 0
+            and bool(self.counts.all())
+            and 0 < self.uniform_count <= MAX_DECODE_QUERIES
+        )
+
+    @_shared_by_the_layers
+    def targets(self, device: torch.device) -> tuple[Tensor | None, Tensor]:
+        """Which tokens are stored, or None for all, and their slots."""
+        stored = np.flatnonzero(self.slot_mapping >= 0)
+        tokens = None if len(stored) == len(self.slot_mapping) else upload(torch.from_numpy(stored), device)
+        return tokens, upload(torch.from_numpy(self.slot_mapping[stored]), device)
+
+    @_shared_by_the_layers
+    def cu_seqlens_q(self, device: torch.device) -> Offsets:
+        return Offsets.from_lengths(torch.from_numpy(self.counts[self.counts > 0]), device)
+
+    @_shared_by_the_layers
+    def reader(self, device: torch.device, options: Options) -> CacheReader:
+        """For a decode step."""
+        lengths, table = torch.from_numpy(self.seq_lens), self.block_manager.table.on(device)
+        shape = len(lengths), self.uniform_count
+        return CacheReader(
+            device, shape, options, PAGE_SIZE, table, upload(lengths.int(), device), host_lengths=lengths
+        )
+
+    @_shared_by_the_layers
+    def visible_slots(self, device: torch.device) -> tuple[Offsets, Tensor, Tensor]:
+        """The offsets of the keys that the new tokens see, the slots of those keys, and where the new ones go."""
+        active, window_left = np.flatnonzero(self.counts), self.block_manager.window_left
+        past, end = self.past_lengths[active], self.seq_lens[active]
+        start = np.zeros_like(past) if window_left < 0 else np.maximum(past - window_left, 0)
+        rows, tokens = token_ranges(start, end)
+        is_new = tokens >= past[rows]
+        slots = np.where(is_new, 0, self.block_manager.table.slots(active[rows], tokens))
+        indices = (upload(torch.from_numpy(array), device) for array in (slots, np.flatnonzero(is_new)))
+        return Offsets.from_lengths(torch.from_numpy(end - start), device), next(indices), next(indices)

@@ -1,0 +1,128 @@
+"""`transformers-fa2 bench architectures`: models that get only the attention function, beside stock `sdpa`."""
+
+import functools
+from typing import Annotated, Any, NamedTuple
+
+import torch
+import typer
+from torch import Tensor
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from ..common import DataType, fail, find_device, reported
+from ..paths import check_output_files
+from ..report import JsonOption, Row, report
+from .geometries import use_flash
+from .measuring import Work, release, taking_turns, wall_seconds
+
+QWEN3_0_6B = {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+}
+WHISPER_SMALL = {"d_model": 768} | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 12), ("attention_heads", 12), ("ffn_dim", 3072))
+}
+NEW_TOKENS = 16
+
+
+class Case(NamedTuple):
+    """`settings` change the type's default config, which is its base model's."""
+
+    model_type: str
+    rows: int
+    length: int  # of the longest text, or 0 for none
+    is_ragged: bool = False
+    generates: bool = False  # otherwise it runs forward, and forward and backward
+    settings: dict[str, int] | None = None
+
+
+CASES = {
+    "modernbert-base": Case("modernbert", 64, 2048, is_ragged=True),
+    "bert-base": Case("bert", 32, 128, is_ragged=True),
+    "vit-base": Case("vit", 64, 0),
+    "whisper-small": Case("whisper", 8, 128, settings=WHISPER_SMALL),
+    "qwen3-0.6b": Case("qwen3", 8, 2048, is_ragged=True, settings=QWEN3_0_6B),
+    "qwen3-0.6b-generate": Case("qwen3", 8, 256, is_ragged=True, generates=True, settings=QWEN3_0_6B),
+}
+
+
+def _inputs(model: Any, case: Case) -> dict[str, Tensor]:
+    """A ragged batch has lengths drawn evenly from a sixteenth of the longest up to it."""
+    seeded, shape = torch.Generator().manual_seed(0), (case.rows, case.length)
+    if case.model_type == "vit":
+        inputs = {"pixel_values": torch.randn(case.rows, 3, 224, 224, generator=seeded).to(model.dtype)}
+    elif case.model_type == "whisper":
+        features = torch.randn(case.rows, 80, 3000, generator=seeded).to(model.dtype)
+        inputs = {"input_features": features, "decoder_input_ids": torch.randint(1000, shape, generator=seeded)}
+    else:
+        lengths = torch.randint(case.length // 16, case.length, (case.rows, 1), generator=seeded)
+        lengths[0] = case.length
+        mask = (torch.arange(case.length) < lengths).long()
+        inputs = {
+            "input_ids": torch.randint(1000, shape, generator=seeded),
+            "attention_mask": mask.flip(1) if case.generates else mask,
+        }
+    return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+
+
+def _passes(model: Any, case: Case) -> dict[str, Work]:
+    inputs = _inputs(model, case)
+    if case.generates:
+        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        return {f"generate {NEW_TOKENS}": functools.partial(model.generate, **inputs, **lengths, pad_token_id=0)}
+
+    def forward() -> Tensor:
+        return model(**inputs).last_hidden_state
+
+    def forward_and_backward() -> None:
+        model.zero_grad()
+        forward().sum().backward()
+
+    return {"forward": torch.no_grad()(forward), "forward and backward": forward_and_backward}
+
+
+def _measure(name: str, case: Case, device: torch.device, dtype: torch.dtype, repeats: int) -> list[Row]:
+    with device:
+        config = AutoConfig.for_model(case.model_type, **case.settings or {})
+        config.use_cache = case.generates
+        model = (AutoModelForCausalLM if case.generates else AutoModel).from_config(config, dtype=dtype).eval()
+    batch = f"{case.rows} x {case.length}{' ragged' * case.is_ragged}" if case.length else f"{case.rows} images"
+    switches: dict[str, Work] = {"ours": lambda: use_flash(model, True), "sdpa": lambda: use_flash(model, False)}
+    rows = []
+    for label, work in _passes(model, case).items():
+
+        def clock(switch: Work, work: Work = work) -> float:
+            switch()  # which walks the model, and is not timed
+            return wall_seconds(work, device)
+
+        taking_turns(switches, clock, 2)  # to warm up
+        seconds = taking_turns(switches, clock, repeats)
+        times = {f"{contender}, ms": value * 1e3 for contender, value in seconds.items()}
+        rows.append(
+            {"case": name, "batch": batch, "pass": label, **times, "speed-up": seconds["sdpa"] / seconds["ours"]}
+        )
+    return rows
+
+
+def architectures(
+    names: Annotated[list[str] | None, typer.Option("--case", help=f"By default all: {', '.join(CASES)}.")] = None,
+    repeats: Annotated[int, typer.Option(min=1)] = 10,
+    dtype: DataType = DataType.auto,
+    json_path: JsonOption = None,
+) -> None:
+    """Time architectures that are none of the families, with random weights. The batches are sized for a GPU."""
+    if unknown := set(names or ()) - set(CASES):
+        fail(f"unknown case {', '.join(sorted(unknown))}; there are {', '.join(CASES)}.")
+    check_output_files([json_path], [])
+    device, rows = find_device(), []
+    if device.type == "cpu" and not names:
+        fail("all the cases together need a GPU. On a CPU, choose one with --case, such as bert-base.")
+    with reported("the benchmark failed"):
+        for name in names or CASES:
+            rows += _measure(name, CASES[name], device, dtype.on(device), repeats)
+            release()
+    report({f"Other architectures in {dtype.on(device)}": rows}, device, json_path)

@@ -1,0 +1,227 @@
+"""A family's forward pass: describe the batch once, gather the real tokens, run the layers, and scatter them back."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import ModelOutput
+
+from ..attention.from_hf_cache import describe_forward, record_history
+from ..attention.function import layer_mask
+from ..attention.metadata import AttentionMetadata, LayerMask, is_explicit, window_sides
+from ..attention.settings import has_dynamic_rope, wants_weights
+from ..cache import FlashCache
+from ..compat import CACHE, is_continuous_batching
+from ..layers.spec import Decoder, DecoderSpec
+from ..ops.attention import MAX_TOKENS
+from ..ops.host_copy import upload
+from ..runtime.model_runner import ModelChanged, ModelRunner
+from ..runtime.support import FastPath, decide
+from .swapping import ensure_swapped
+from .wrapping import Change, Method, wrap_flash
+
+# The keyword under which a head passes its `HeadRequest` through the stock code.
+HEAD_REQUEST = "fa2_head_request"
+
+
+class HeadRequest:
+    """What a head asks of the decoder. It is no dataclass, since wrappers that move a call's tensors rebuild those.
+
+    Attributes:
+        metadata: The batch's, if the head has built it and nothing can change the inputs on their way.
+        keep: How many last positions the head reads, or 0 for all.
+        finish: Edits the outputs for the head, given them and the metadata.
+    """
+
+    def __init__(
+        self, metadata: AttentionMetadata | None = None, keep: int = 0, finish: Callable[..., None] | None = None
+    ) -> None:
+        self.metadata, self.keep, self.finish = metadata, keep, finish
+
+
+def family_changes(spec: DecoderSpec) -> Iterator[Change]:
+    yield wrap_flash(spec.decoder, "forward", functools.partial(_forward, spec))
+
+
+def describe_inputs(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> AttentionMetadata | None:
+    """The metadata for the keywords of a forward pass, or None under a 4-D mask, which says it all."""
+    inputs, mask = _model_inputs(kwargs), kwargs.get("attention_mask")
+    if is_explicit(mask):
+        return None
+    if isinstance(mask, LayerMask):  # a model around this one has made it
+        kwargs = kwargs | {"attention_mask": mask.metadata.as_mask()}
+    return describe_forward(inputs, kwargs, _window_sides(spec, config, kwargs)[0])
+
+
+def _model_inputs(kwargs: dict[str, Any]) -> Tensor:
+    input_ids, inputs_embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+    if (input_ids is None) == (inputs_embeds is None):
+        raise ValueError("You must specify exactly one of input_ids or inputs_embeds")
+    name, inputs, dimensions = ("inputs_embeds", inputs_embeds, 3) if input_ids is None else ("input_ids", input_ids, 2)
+    assert inputs is not None
+    if inputs.ndim != dimensions or inputs.shape[0] == 0 or inputs.shape[1] == 0:
+        raise ValueError(f"{name} has shape {tuple(inputs.shape)}, but needs {dimensions} dimensions, none of them 0.")
+    if inputs.shape[0] * inputs.shape[1] > MAX_TOKENS:
+        raise ValueError(f"{name} has shape {tuple(inputs.shape)}, and the limit is {MAX_TOKENS:,} tokens a call.")
+    return inputs
+
+
+def _window_sides(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> tuple[int, int]:
+    is_causal = getattr(config, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    return window_sides(spec.sliding_window(config), is_causal)
+
+
+def _wants_hidden_states(config: Any, kwargs: dict[str, Any]) -> bool:
+    """The value may also list some layers."""
+    wanted = kwargs.get("output_hidden_states", config.output_hidden_states)
+    return wanted is not None and wanted is not False
+
+
+def _forward(spec: DecoderSpec, decoder: Decoder, stock: Method, kwargs: dict[str, Any]) -> Any:
+    mask, cache, request = (
+        kwargs.get("attention_mask"),
+        kwargs.get(CACHE),
+        kwargs.pop(HEAD_REQUEST, None) or HeadRequest(),
+    )
+    if isinstance(mask, LayerMask) and mask.metadata.is_flat:  # this is a step of the `ModelRunner`
+        return stock(**kwargs)
+    if getattr(cache, "runner", None) is None:  # otherwise `generate` already swapped the classes for this call
+        ensure_swapped(decoder, spec)
+    if is_continuous_batching(kwargs):
+        return stock(**kwargs)
+    return_dict = kwargs.pop("return_dict", None)
+    if isinstance(cache, FlashCache):
+        outputs, metadata = _forward_over_pages(spec, decoder, stock, kwargs, request)
+    else:
+        metadata = request.metadata or describe_inputs(spec, decoder.config, kwargs)
+        outputs = _run_stock_layers(spec, decoder, stock, kwargs, metadata)
+    if request.finish is not None:
+        request.finish(outputs, metadata)
+    return outputs if (decoder.config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
+
+
+@torch.compiler.disable
+def _forward_over_pages(
+    spec: DecoderSpec, decoder: Decoder, stock: Method, kwargs: dict[str, Any], request: HeadRequest
+) -> tuple[ModelOutput, AttentionMetadata | None]:
+    """Through the `ModelRunner` if only the last hidden states are wanted, and else through one stock pass."""
+    cache, config, inputs, mask = kwargs[CACHE], decoder.config, _model_inputs(kwargs), kwargs.get("attention_mask")
+    pages, runner = cache.block_manager, cache.runner or ModelRunner(decoder, spec, cache.block_manager)
+    needs_stock = torch.is_grad_enabled() or wants_weights(config, kwargs) or _wants_hidden_states(config, kwargs)
+    rows, past = len(pages.rows), pages.rows.columns
+    is_next_token = inputs.shape[:2] == (rows, 1) and (mask is None or mask.shape == (rows, past + 1))
+    is_decode_step = is_next_token and runner.trusts_steps and runner.has_prefilled and not needs_stock
+    if runner.watches_model:
+        runner.watch_model(is_decode_step)
+    uses_runner = not needs_stock and runner.obstacles[FastPath.CHUNKED_PREFILL] is None
+
+    if uses_runner and is_decode_step:
+        positions = kwargs.get("position_ids")
+        try:
+            with pages.appending(np.ones((rows, 1), dtype=bool), pages.window_left):
+                hidden = runner.decode(
+                    inputs, torch.full((1, 1), past, device=inputs.device) if positions is None else positions
+                )
+        except ModelChanged:
+            return _forward_over_pages(spec, decoder, stock, kwargs, request)
+        return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache}), None
+
+    metadata, (left, right) = (
+        request.metadata or describe_inputs(spec, config, kwargs),
+        _window_sides(spec, config, kwargs),
+    )
+    if metadata is None or metadata.is_traced:
+        with pages.appending(np.ones(inputs.shape[:2], dtype=bool), -1):
+            return _run_stock_layers(spec, decoder, stock, kwargs, metadata), metadata
+    reads_pages = cache.holds_exactly(metadata.real_tokens()[:, : metadata.past_length])
+    real = metadata.real_queries().numpy()
+    with pages.appending(real, left):
+        if uses_runner and reads_pages and right == 0 and not metadata.is_packed:
+            hidden = runner.prefill(metadata, inputs, request.keep)
+            record_history(cache, metadata)
+            return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache}), metadata
+        # Otherwise the layers go through the cache's `update`, which copies the keys out of the pages.
+        if reads_pages and not wants_weights(config, kwargs) and _is_on(FastPath.FLASH_CACHE, decoder, spec):
+            metadata = replace(metadata, cache_step=pages.advance(real.sum(1)))
+        return _run_stock_layers(spec, decoder, stock, kwargs, metadata), metadata
+
+
+def _is_on(path: FastPath, decoder: Decoder, spec: DecoderSpec) -> bool:
+    return decide(decoder, spec, path)[path] is None
+
+
+def _run_stock_layers(
+    spec: DecoderSpec, decoder: Decoder, stock: Method, kwargs: dict[str, Any], metadata: AttentionMetadata | None
+) -> ModelOutput:
+    config, cache, kwargs = decoder.config, kwargs.get(CACHE), kwargs | {"return_dict": True}
+    if metadata is not None and metadata.token_indices is not None:
+        input_ids = kwargs.pop("input_ids", None)
+        embeds = metadata.unpad(kwargs["inputs_embeds"] if input_ids is None else decoder.embed_tokens(input_ids))
+        # Hidden states that are scattered back afterwards would be off the loss's graph, and get no gradient.
+        needs_rows = wants_weights(config, kwargs) or (torch.is_grad_enabled() and _wants_hidden_states(config, kwargs))
+        if needs_rows or not _can_skip_padding(decoder, spec, metadata):
+            embeds = metadata.pad(embeds)  # what a caller left at padding may not be finite
+        else:
+            metadata = replace(metadata, is_flat=True)
+            positions = kwargs.get("position_ids")
+            if positions is None:
+                positions = torch.arange(metadata.query_length, device=embeds.device) + metadata.past_length
+            kwargs["position_ids"] = metadata.unpad(positions.expand(metadata.batch_size, -1))
+        kwargs["inputs_embeds"] = embeds
+    # Under tracing, the mask over a cache is left to the stock model.
+    if metadata is not None and not (metadata.is_traced and cache is not None):
+        is_causal, device = _window_sides(spec, config, kwargs)[1] == 0, _model_device(kwargs)
+        kwargs["attention_mask"] = layer_mask(metadata, spec.sliding_window(config), is_causal, device)
+        if metadata.is_traced:
+            kwargs.pop("cu_seq_lens_q", None)
+
+    outputs = stock(**kwargs)
+    record_history(outputs.get(CACHE) if cache is None else cache, metadata)
+    if metadata is not None and metadata.token_indices is not None:
+        _restore_padding(outputs, metadata)
+    return outputs
+
+
+def _model_device(kwargs: dict[str, Any]) -> torch.device:
+    return (kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]).device
+
+
+@torch.compiler.disable
+def _can_skip_padding(decoder: Decoder, spec: DecoderSpec, metadata: AttentionMetadata) -> bool:
+    config, real, positions = decoder.config, metadata.real_queries(), metadata.positions()
+    if not real.any():  # every layer must still run, or the other ranks of a sharded model would wait for ever
+        return False
+    if metadata.cache_step is None and metadata.past_length:
+        return False  # attention then works under a mask over the rows
+    if has_dynamic_rope(config):  # the highest position counts even where it is padding
+        original = config.rope_parameters.get("original_max_position_embeddings", config.max_position_embeddings)
+        if positions.max() > max(positions[real].max(), min(original, config.max_position_embeddings) - 2):
+            return False
+    return _is_on(FastPath.SKIP_PADDING, decoder, spec)
+
+
+def _restore_padding(outputs: ModelOutput, metadata: AttentionMetadata) -> None:
+    """Return to `(batch_size, query_length)`, with zeros at padding."""
+    last = outputs["last_hidden_state"]
+    restored = metadata.pad(last if metadata.is_flat else metadata.unpad(last))
+
+    def restore(states: Tensor) -> Tensor:
+        if metadata.is_flat or not states.requires_grad or torch.compiler.is_compiling():
+            return metadata.pad(states if metadata.is_flat else metadata.unpad(states))
+        # In place, so that it stays on the loss's graph. No real token depends on what is overwritten.
+        is_padding = upload(~metadata.real_queries()[..., None], states.device)
+        states.data.masked_fill_(is_padding, 0)
+        states.register_hook(lambda gradient: gradient.masked_fill(is_padding, 0))
+        return states
+
+    if "hidden_states" in outputs:
+        outputs["hidden_states"] = tuple(
+            restored if states is last else None if states is None else restore(states)
+            for states in outputs["hidden_states"]
+        )
+    outputs["last_hidden_state"] = restored

@@ -1,0 +1,225 @@
+"""`generate`: install the `FlashCache`, line the prompts up, and let the host run a step ahead of the GPU."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import logging
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from transformers import DynamicCache, GenerationMixin, PrefixConstrainedLogitsProcessor, PreTrainedModel
+from transformers.generation import utils as generation_utils
+from transformers.masking_utils import create_masks_for_generate
+
+from ..attention.settings import has_dynamic_rope, is_flash
+from ..cache import FlashCache
+from ..compat import CACHE
+from ..layers.spec import DecoderSpec
+from ..layers.user_code import Obstacle, has_hooks, is_library_code
+from ..models import spec_of
+from ..runtime.model_runner import ModelRunner
+from ..runtime.sampling import without_padding
+from ..runtime.support import FastPath, decide, report_lost_graphs
+from .left_padding import LeftPadding
+from .prefix_reuse import fit_to_prompt
+from .swapping import decoder_of, ensure_swapped
+from .wrapping import Change, Method, wrap_flash, wrap_function
+
+
+def changes() -> Iterator[Change]:
+    wrap = functools.partial(wrap_flash, GenerationMixin, applies_to=_is_of_a_family)
+    yield wrap("generate", _generate)
+    # By the time of these loops, stock has resolved the mask and the positions, and repeated the rows for beams.
+    for loop in ("_sample", "_beam_search", "_assisted_decoding"):
+        yield wrap(loop, functools.partial(_decoding_loop, loop))
+    yield wrap("_valid_auto_compile_criteria", _never_compile)
+    yield wrap_function(generation_utils.DeferredStopCheck, "is_supported", _can_defer_stop, ("device", "cache"))
+
+
+def family_changes(spec: DecoderSpec) -> Iterator[Change]:
+    yield Change(spec.causal_lm, "create_masks_for_generate", staticmethod(_create_masks_for_generate))
+
+
+def _is_of_a_family(model: Any) -> bool:
+    return (spec := spec_of(model)) is not None and isinstance(model, spec.causal_lm)
+
+
+def _can_defer_stop(stock: Method, kwargs: dict[str, Any]) -> bool:
+    """Stock can read the stop flag one step late, and undo that step, so that the GPU never waits for the host."""
+    cache = kwargs["cache"]
+    if isinstance(cache, FlashCache) and cache.runner is not None:
+        return cache.runner.defers_stop and kwargs["device"].type == "cuda"
+    return stock(**kwargs)
+
+
+def _generate(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:
+    """Hide stock's warning that right padding gives wrong results. It stays true for a user's own loop."""
+    if kwargs.get("custom_generate") is not None:
+        return stock(**kwargs)
+    thread = threading.get_ident()
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return record.thread != thread or "right-padding was detected" not in str(record.msg)
+
+    generation_utils.logger.addFilter(is_relevant)
+    try:
+        return stock(**kwargs)
+    finally:
+        generation_utils.logger.removeFilter(is_relevant)
+
+
+def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:
+    config = kwargs["generation_config"] = copy.copy(kwargs["generation_config"])
+    input_ids, cache, decoder, spec = kwargs["input_ids"], kwargs.get(CACHE), decoder_of(model), spec_of(model)
+    assert spec is not None
+    ensure_swapped(decoder, spec)
+    is_users = getattr(cache, "_is_user_defined", False)
+    is_default = type(cache) is DynamicCache and not is_users and config.cache_implementation is None
+    obstacle = decide(decoder, spec, FastPath.FLASH_CACHE)[FastPath.FLASH_CACHE] if is_default else None
+    if is_default and obstacle is None:
+        cache = kwargs[CACHE] = FlashCache(model.config)
+        if config.is_assistant:
+            cache.activate_past_recording()
+    elif (
+        isinstance(cache, FlashCache)
+        and 0 < cache.batch_size < len(input_ids)
+        and not len(input_ids) % cache.batch_size
+    ):
+        cache.batch_repeat_interleave(len(input_ids) // cache.batch_size)
+
+    prompt_width = (input_ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
+    mask = kwargs.get("attention_mask")
+    # Newer releases drop a mask of all ones, and note its width.
+    width = getattr(config, "_mask_length", prompt_width) if mask is None else mask.shape[-1]
+    # Stock's assisted loop feeds the whole prompt, whatever is cached.
+    past = fit_to_prompt(cache, mask, width, width - prompt_width, keep_nothing=loop == "_assisted_decoding")
+    if past and mask is None:
+        kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), width)
+    lora_offsets: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if left_padding := LeftPadding.needed_for(mask, past):
+        kwargs |= left_padding.move_inputs(kwargs, prompt_width)
+        lora_offsets = left_padding.moving_lora_offsets(model)
+        left_padding = left_padding.behind(_virtual_tokens(model))
+    chunk_columns = config.prefill_chunk_size
+    if past or left_padding or kwargs.get("inputs_embeds") is not None or has_dynamic_rope(model.config):
+        config.prefill_chunk_size = None  # stock's chunks are wrong for each of these, in some release
+
+    report_lost_graphs(decoder, obstacle or _why_call_has_no_graphs(model, loop, cache, config))
+    callers_cache = cache if is_users else None
+    try:
+        with lora_offsets, _running(spec, model, kwargs, chunk_columns, width):
+            output = stock(**kwargs | {"logits_processor": _processors(model, kwargs, prompt_width)})
+        callers_cache = callers_cache if isinstance(output, Tensor) else output.get(CACHE)
+    finally:
+        if left_padding and callers_cache is not None:
+            left_padding.restore_cache(callers_cache)
+    if left_padding:
+        sequences = output if isinstance(output, Tensor) else output.sequences
+        prompts = input_ids[:: config.num_beams]
+        sequences[:, : input_ids.shape[1]] = prompts.repeat_interleave(len(sequences) // len(prompts), dim=0)
+        if not isinstance(output, Tensor):
+            left_padding.restore_outputs(output)
+    return output
+
+
+def _processors(model: PreTrainedModel, kwargs: dict[str, Any], prompt_width: int) -> Any:
+    input_ids, mask = kwargs["input_ids"], kwargs.get("attention_mask")
+    # Beside `inputs_embeds` the ids are not the prompt. Beside a cache they may be its last part only.
+    mask = mask[:, -prompt_width:] if mask is not None and input_ids.shape[1] == prompt_width else None
+    processors, config = kwargs["logits_processor"], kwargs["generation_config"]
+    return without_padding(processors, config, input_ids, mask, model.config.vocab_size)
+
+
+def _why_call_has_no_graphs(model: PreTrainedModel, loop: str, cache: Any, config: Any) -> Obstacle | None:
+    """What the call's own options rule out. Many checkpoints bring such options in their generation config."""
+    if cache is None:
+        return Obstacle("use_cache is False", "Pass use_cache=True.")
+    if not isinstance(cache, FlashCache):
+        return Obstacle(
+            f"it runs on a {type(cache).__name__}", "Pass a FlashCache, or no cache and cache_implementation=None."
+        )
+    if config.output_attentions or config.output_hidden_states:
+        return Obstacle("it returns attentions or hidden states", "Ask for them in a forward pass over the result.")
+    if loop == "_assisted_decoding":
+        return Obstacle("it checks several guessed tokens a step", "Plain decoding is usually faster.")
+    if model.base_model is not decoder_of(model):
+        return Obstacle("the decoder is compiled", "Generate without torch.compile.")
+    return None
+
+
+def _virtual_tokens(model: PreTrainedModel) -> int:
+    """PEFT's prompt learning adds them, in a `prepare_inputs_for_generation` of its own."""
+    owner = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    return getattr(getattr(owner, "active_peft_config", None), "num_virtual_tokens", 0)
+
+
+@contextlib.contextmanager
+def _running(
+    spec: DecoderSpec,
+    model: PreTrainedModel,
+    kwargs: dict[str, Any],
+    chunk_columns: int | None,
+    width: int,
+) -> Iterator[None]:
+    cache, config, decoder = kwargs.get(CACHE), kwargs["generation_config"], model.base_model
+    if not isinstance(cache, FlashCache) or decoder is not decoder_of(model):
+        yield
+        return
+    block_manager = cache.block_manager
+    runner = ModelRunner(decoder, spec, block_manager, is_generating=True)
+    rows, prompt_ids = kwargs["input_ids"].shape
+    if chunk_columns and not runner.obstacles[FastPath.CHUNKED_PREFILL]:
+        runner.chunk_tokens, config.prefill_chunk_size = chunk_columns * rows, None
+    final_columns = min(width + config.max_length - prompt_ids - 1, 2**62)  # NumPy takes no larger "unlimited"
+    steps = "forward", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+    runner.trusts_steps = not has_hooks(model) and all(_is_library_method(getattr(model, step)) for step in steps)
+    callbacks = [*kwargs["logits_processor"], *kwargs["stopping_criteria"]]
+    runs_only_library_code = (
+        runner.trusts_steps and not has_hooks(model.get_output_embeddings()) and all(map(_is_stock_callback, callbacks))
+    )
+    streamer = kwargs.get("streamer")
+    runner.watches_model = not runs_only_library_code or not (streamer is None or _is_stock_callback(streamer))
+    # The late check runs one step too many. A user's own hooks and callbacks would see it, and a full cache raise.
+    runner.defers_stop = (
+        runner.obstacles[FastPath.CUDA_GRAPHS] is None
+        and runs_only_library_code
+        and not (config.is_assistant or kwargs.get("synced_gpus"))
+        and (block_manager.max_length is None or final_columns <= block_manager.max_length)
+    )
+    cache.runner, block_manager.final_columns = runner, None if config.is_assistant else final_columns
+    try:
+        yield
+    finally:
+        cache.runner = block_manager.final_columns = None
+        if not config.is_assistant:
+            block_manager.recorded = None
+
+
+def _is_stock_callback(callback: Any) -> bool:
+    calls_users_function = isinstance(callback, PrefixConstrainedLogitsProcessor)
+    return type(callback).__module__.startswith("transformers.") and not calls_users_function
+
+
+def _is_library_method(method: Any) -> bool:
+    """TRL's `forward` claims to wrap the class's, and calls whichever was there before it."""
+    closure = getattr(inspect.unwrap(method, stop=_is_from_trl), "__closure__", None) or ()
+    values = (cell.cell_contents for cell in closure)
+    called = [value for value in values if inspect.isroutine(value) or isinstance(value, functools.partial)]
+    return all(map(is_library_code, (method, *called)))
+
+
+def _is_from_trl(function: Any) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")
+
+
+def _never_compile(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> bool:
+    """Stock compiles the step for a static cache's fixed shapes. Ours reads only the real keys, whose count changes."""
+    return False
+
+
+def _create_masks_for_generate(**kwargs: Any) -> Any:
+    """For a static cache stock cuts the mask to the cache's window, but the metadata needs all of it."""
+    return kwargs["attention_mask"] if is_flash(kwargs["config"]) else create_masks_for_generate(**kwargs)

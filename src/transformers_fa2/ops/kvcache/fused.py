@@ -1,0 +1,46 @@
+"""The fused decoder's kernels that write and read a paged cache. Importing this needs Triton.
+
+They find the pages through addresses that are held in tensors, so one CUDA graph serves any cache.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.append import Fp8Cache, HeadNorm, rotate_append
+from ...kernels.attention.paged import MAX_SPLITS, Keys, decode, splits_to_fill
+from ...kernels.fp8.decode import fp8_decode, fp8_splits_to_fill
+from ..attention import Options
+
+__all__ = ["Fp8Cache", "HeadNorm", "count_splits", "decode_pages", "rotate_append"]
+
+
+def count_splits(device: torch.device, programs: int, lengths: np.ndarray, is_fp8: bool) -> int:
+    """Into how many parts each row's keys are split, given the unsplit grid's `programs` and the rows' `lengths`.
+
+    It is enough to fill the GPU, and more where a few long rows would keep it waiting. Each choice is another graph.
+    """
+    splits = (fp8_splits_to_fill if is_fp8 else splits_to_fill)(device, programs)
+    is_skewed = len(lengths) >= 4 and lengths.max() > max(2048, 3 * lengths.sum() / len(lengths))
+    return min(8 * splits, MAX_SPLITS) if is_skewed else splits
+
+
+def decode_pages(
+    q: Tensor,
+    pools: tuple[Tensor, Tensor],
+    block_table: Tensor,
+    seq_lens: Tensor,
+    options: Options,
+    *,
+    kv_heads: int,
+    page_size: int,
+    is_fp8: bool,
+    splits: int,
+) -> Tensor:
+    """Causal attention for q of `(rows, queries, heads, head_dim)`. `pools` and `block_table` hold addresses."""
+    scale, head_dim = options.softmax_scale, q.shape[3]
+    if is_fp8:
+        return fp8_decode(q, pools, block_table, seq_lens, kv_heads, page_size, options.left, scale, splits)
+    strides = page_size * kv_heads * head_dim, kv_heads * head_dim, head_dim
+    keys = Keys(*pools, strides, strides, kv_heads, page_size, block_table, seq_lens)
+    return decode(q, keys, (options.left, 0), scale, splits)[0]

@@ -1,0 +1,119 @@
+"""A norm, linear layers, an activation and a residual in as few kernels as possible, without gradients.
+
+Few tokens go through one GEMV kernel that streams the weights, and more through cuBLAS's GEMM. Importing this needs
+Triton. The kernels check no shape, so callers must.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels import Norm
+from ..kernels.activation import activation as activate
+from ..kernels.configs import streams_weights
+from ..kernels.fp8.pointwise import add_scaled, quantize
+from ..kernels.linear import Scales, streamed_linear
+from ..kernels.norm import normalize
+from .fp8 import fits_fp8_tensor_cores, multiply
+
+# Up to here cuBLAS's FP8 product with split-K beats the one that applies a scale for each row.
+MAX_UNSCALED_TOKENS = 512
+
+
+class Linear(NamedTuple):
+    """The tensors of a linear layer. Only an FP8 layer has scales."""
+
+    weight: Tensor
+    bias: Tensor | None
+    weight_scale: Tensor | None = None
+    input_scale: Tensor | None = None
+
+
+class Input(NamedTuple):
+    """`(tokens, features)` with a norm or an activation still to apply, which the next kernel may do on its way."""
+
+    x: Tensor
+    norm: Norm | None = None
+    activation: str | None = None
+    up: Tensor | None = None  # multiplies the activation
+
+    def evaluate(self) -> Tensor:
+        if self.activation is not None:
+            return activate(self.activation, self.x, self.up, overwrite=True, pdl=True)
+        return self.x if self.norm is None else normalize(self.x, self.norm, self.x.dtype, pdl=True)
+
+    def quantize(self, static_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`evaluate` in FP8: the values, and their scales."""
+        return quantize(self.x, static_scale, norm=self.norm, activation=self.activation, up=self.up)
+
+
+def project(linears: Sequence[Linear], source: Input) -> Sequence[Tensor]:
+    """Each linear's output. Either all of the linears are in FP8, or none is."""
+    if _streams(linears, source):
+        return _stream(linears, source).split([len(linear.weight) for linear in linears], dim=1)
+    return _multiply(linears, source)
+
+
+def project_and_activate(linears: Sequence[Linear], source: Input, activation: str) -> Input:
+    """The activation of the first linear's output, times that of the second if there is one."""
+    if _streams(linears, source):
+        return Input(_stream(linears, source, activation=activation))
+    gate, *up = _multiply(linears, source)
+    return Input(gate, None, activation, *up)
+
+
+def project_and_add(linear: Linear, source: Input, residual: Tensor) -> None:
+    """Add the linear's output to `residual` in place."""
+    weight, bias, weight_scale, input_scale = linear
+    if _streams([linear], source):
+        _stream([linear], source, add_to=residual)
+    elif weight_scale is None and bias is None:
+        residual.addmm_(source.evaluate(), weight.T)
+    elif (
+        weight_scale is not None
+        and len(residual) <= MAX_UNSCALED_TOKENS
+        and fits_fp8_tensor_cores(weight, residual.dtype)
+    ):
+        (values, scales), one = source.quantize(input_scale), _one(residual.device)
+        sums = torch._scaled_mm(values, weight.T, one, one, out_dtype=torch.float32)
+        add_scaled(residual, sums, scales, weight_scale, bias)
+    else:
+        residual.add_(_multiply([linear], source)[0])
+
+
+def _multiply(linears: Sequence[Linear], source: Input) -> list[Tensor]:
+    if linears[0].weight_scale is None:
+        x = source.evaluate()
+        return [F.linear(x, linear.weight, linear.bias) for linear in linears]
+    rounded = source.quantize(linears[0].input_scale)
+    return [multiply(rounded, it.weight, it.weight_scale, it.bias, source.x.dtype) for it in linears]  # type: ignore[arg-type]
+
+
+def _streams(linears: Sequence[Linear], source: Input) -> bool:
+    sizes, is_fp8 = [len(linear.weight) for linear in linears], linears[0].weight_scale is not None
+    have_alike_biases = len({linear.bias is None for linear in linears}) == 1
+    return have_alike_biases and streams_weights(source.x.device, len(source.x), sizes, is_fp8)
+
+
+def _stream(
+    linears: Sequence[Linear], source: Input, activation: str | None = None, add_to: Tensor | None = None
+) -> Tensor:
+    weights, biases, weight_scales, input_scales = zip(*linears, strict=True)
+    scales = rms_norm = None
+    if weight_scales[0] is not None:
+        x, x_scales = source.quantize(input_scales[0])
+        scales = Scales(weight_scales, x_scales, source.x.dtype)
+    elif source.norm is not None and not source.norm.centered and len(source.x) == 1:
+        x, rms_norm = source.x, source.norm
+    else:
+        x = source.evaluate()
+    return streamed_linear(x, weights, biases, activation=activation, add_to=add_to, rms_norm=rms_norm, scales=scales)
+
+
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    return torch.tensor(1.0, dtype=torch.float32, device=device)  # a copy from the host, so every stream sees it done

@@ -1,0 +1,234 @@
+"""The one decision on which fast paths a family's model may use. `describe` prints the same decision."""
+
+import enum
+import functools
+import logging
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.loss import loss_utils
+
+from ..attention.function import attention_dtype, is_attention_replaced
+from ..attention.settings import has_dynamic_rope, settings_of
+from ..layers.attention import fp8_cache_scales, has_stock_rope
+from ..layers.spec import Decoder, DecoderSpec
+from ..layers.user_code import (
+    RESTORE_THE_CODE,
+    Obstacle,
+    find_user_code,
+    has_class_forward,
+    has_hooks,
+    has_library_forward,
+    is_library_code,
+    why_not_replaceable,
+)
+from ..ops.availability import HALF_TYPES, inference_obstacle
+from ..ops.fp8 import FP8, has_fp8_tensor_cores
+
+logger = logging.getLogger(__name__)
+
+ONE_HALF_TYPE = 'Load the whole model with dtype="bfloat16" or "float16", and use that type for the inputs and cache.'
+
+
+class FastPath(enum.Enum):
+    """Each value is the name that `describe` prints."""
+
+    SKIP_PADDING = "layers run on real tokens only"
+    HEAD_SKIPS_PADDING = "head skips the padding"
+    FUSED_LOSS = "loss without the whole logits"
+    FLASH_CACHE = "generate, on a FlashCache"
+    CHUNKED_PREFILL = "generate, prefill in chunks"
+    FUSED_DECODER = "generate, decode on fused Triton layers"
+    CUDA_GRAPHS = "generate, decode as a CUDA graph"
+
+
+# These paths are the `ModelRunner`'s, and each needs the one before it.
+RUNNER_PATHS = FastPath.CHUNKED_PREFILL, FastPath.FUSED_DECODER, FastPath.CUDA_GRAPHS
+Decision = dict[FastPath, Obstacle | None]
+
+
+def decide(
+    decoder: Decoder, spec: DecoderSpec, *paths: FastPath, head: Any = None, cache_dtype: torch.dtype | None = None
+) -> Decision:
+    """What stands in the way of each of `paths` for the model as it is now, or None where the path is on.
+
+    Args:
+        paths: Those of the runner are asked for together, as `RUNNER_PATHS`.
+        head: The language model that holds the decoder, for the two paths of its head.
+        cache_dtype: The type that the cache stores, if that is known.
+    """
+    decision: Decision = {}
+    for path in paths:
+        if path is FastPath.SKIP_PADDING:
+            obstacle = _why_padding_is_kept(decoder, spec)
+        elif path is FastPath.HEAD_SKIPS_PADDING:
+            obstacle = _why_stock_head(decoder, spec, head)
+        elif path is FastPath.FUSED_LOSS:
+            obstacle = _why_no_fused_loss(decoder, spec, head)
+        elif path is FastPath.FLASH_CACHE:
+            obstacle = _why_no_flash_cache(decoder, spec)
+        elif path is FastPath.CHUNKED_PREFILL:
+            modules = list(decoder.named_modules(prefix=decoder.base_model_prefix))
+            obstacle = _why_not_chunked(decoder, spec, modules)
+        elif path is FastPath.FUSED_DECODER:
+            obstacle = decision[FastPath.CHUNKED_PREFILL] or _why_not_fused(decoder, spec, modules, cache_dtype)
+            if obstacle and has_dynamic_rope(
+                decoder.config
+            ):  # stock's layers would give each chunk its own frequencies
+                decision[FastPath.CHUNKED_PREFILL] = obstacle
+        else:
+            obstacle = decision[FastPath.FUSED_DECODER] or _why_no_graphs(decoder, modules)
+        decision[path] = obstacle
+    return decision
+
+
+def report_lost_graphs(decoder: Decoder, obstacle: Obstacle | None) -> None:
+    """Log once for each obstacle that `generate` on a GPU is slow, unless the user's own settings rule graphs out."""
+    settings = settings_of(decoder)
+    wants_graphs = settings.cuda_graphs and settings.backend in ("auto", "triton")
+    if obstacle is not None and obstacle.remedy is not None and wants_graphs and _is_on_a_gpu(decoder):
+        _log_once(obstacle)
+
+
+def _is_on_a_gpu(decoder: Decoder) -> bool:
+    return any(parameter.is_cuda for parameter in decoder.parameters())
+
+
+@functools.cache
+def _log_once(obstacle: Obstacle) -> None:
+    logger.warning("generate runs without CUDA graphs, and so much slower, because %s. %s", *obstacle)
+
+
+def attention_modules(decoder: Decoder) -> list[Any]:
+    """Those that a forward pass runs, and that have a place in a cache."""
+    modules = (getattr(layer, "self_attn", None) for layer in list(decoder.layers)[: decoder.config.num_hidden_layers])
+    return [module for module in modules if hasattr(module, "layer_idx")]
+
+
+def why_layers_do_not_fit_a_cache(decoder: Decoder) -> Obstacle | None:
+    """Deleting or repeating layers can leave them without a place of their own in a cache of the config's size."""
+    indices, count = [module.layer_idx for module in attention_modules(decoder)], decoder.config.num_hidden_layers
+    if len(set(indices).intersection(range(count))) == len(indices):
+        return None
+    return Obstacle(
+        f"the layers' layer_idx are {indices}, and not distinct numbers below num_hidden_layers={count}",
+        "Number each layer's self_attn.layer_idx from 0.",
+    )
+
+
+def _why_attention_is_not_ours(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
+    """Only our attention class and our function know of flat tokens and of pages."""
+    stock = spec.attention.stock_class
+    if is_attention_replaced():
+        return Obstacle("another attention function has been installed", RESTORE_THE_CODE)
+    if not (has_library_forward(stock) and has_stock_rope(stock)):
+        return Obstacle(f"the forward of {stock.__name__}, or its RoPE function, has been replaced", RESTORE_THE_CODE)
+    for module in attention_modules(decoder):
+        if not (isinstance(module, spec.attention) and has_class_forward(module)):
+            return Obstacle(f"the attention of layer {module.layer_idx} has a forward of its own", RESTORE_THE_CODE)
+    return None
+
+
+def _why_padding_is_kept(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
+    keep_padding = settings_of(decoder).keep_padding
+    obstacle = Obstacle("keep_padding=True") if keep_padding else _why_attention_is_not_ours(decoder, spec)
+    if obstacle or keep_padding is not None:
+        return obstacle
+    if not is_library_code(type(decoder).forward):
+        return Obstacle(f"{type(decoder).__name__} has a forward of its own")
+    # The embedding always sees rows.
+    modules = (entry for entry in decoder.named_modules() if entry[0].partition(".")[0] not in ("", "embed_tokens"))
+    return _why_masks_are_not_ours(spec) or find_user_code(modules, spec.known_classes)
+
+
+def _why_masks_are_not_ours(spec: DecoderSpec) -> Obstacle | None:
+    names = vars(sys.modules[spec.decoder.__module__])
+    for name in ("create_causal_mask", "create_sliding_window_causal_mask"):
+        if not is_library_code(names.get(name)):
+            return Obstacle(f"{name} has been replaced", RESTORE_THE_CODE)
+    return None
+
+
+def _why_stock_head(decoder: Decoder, spec: DecoderSpec, head: Any) -> Obstacle | None:
+    """Why the head must see `(batch, length)`, and feed the model's `loss_function`."""
+    if settings_of(decoder).keep_padding:
+        return Obstacle("keep_padding=True")
+    if not (is_library_code(spec.causal_lm.forward) and is_library_code(type(decoder).forward)):
+        return Obstacle("the model has a forward of its own")
+    if has_hooks(decoder) or has_hooks(head.base_model) or not has_class_forward(decoder):
+        return Obstacle("the decoder has a hook")
+    if head.loss_function is not loss_utils.ForCausalLMLoss or not is_library_code(loss_utils.fixed_cross_entropy):
+        return Obstacle("the model has a loss function of its own")
+    return find_user_code(head.lm_head.named_modules(prefix="lm_head"))
+
+
+def _why_no_fused_loss(decoder: Decoder, spec: DecoderSpec, head: Any) -> Obstacle | None:
+    if not settings_of(decoder).fused_loss:
+        return Obstacle("fused_loss=False")
+    device = getattr(getattr(decoder, spec.final_norm), "weight", head).device
+    return _why_stock_head(decoder, spec, head) or why_not_replaceable(head.lm_head, "lm_head", device)
+
+
+def _why_no_flash_cache(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
+    """A user's code that is handed the cache may edit or replace it, and expects stock's."""
+    layers = [(f"layers.{index}", layer) for index, layer in enumerate(decoder.layers)]
+    attentions = [(f"{name}.self_attn", layer.self_attn) for name, layer in layers if hasattr(layer, "self_attn")]
+    return (
+        _why_attention_is_not_ours(decoder, spec)
+        or _why_masks_are_not_ours(spec)
+        or find_user_code([(decoder.base_model_prefix, decoder), *layers, *attentions], spec.known_classes)
+        or why_layers_do_not_fit_a_cache(decoder)
+    )
+
+
+def _why_not_chunked(decoder: Decoder, spec: DecoderSpec, modules: list[tuple[str, Any]]) -> Obstacle | None:
+    if settings_of(decoder).keep_padding:
+        return Obstacle("keep_padding=True")
+    for name, module in modules:
+        rate = module.p if isinstance(module, nn.Dropout) else module.dropout_p if type(module) is spec.attention else 0
+        if module.training and rate:
+            return Obstacle(f"{name} has dropout and is in training mode", "Call model.eval() first.")
+    return find_user_code(modules, spec.known_classes, bypassed_on=decoder.device) or _why_no_flash_cache(decoder, spec)
+
+
+def _why_not_fused(
+    decoder: Decoder, spec: DecoderSpec, modules: list[tuple[str, Any]], cache_dtype: torch.dtype | None
+) -> Obstacle | None:
+    for layer in decoder.layers:
+        attention, mlp = getattr(layer, "self_attn", None), getattr(layer, "mlp", None)
+        if not (
+            type(layer) is spec.layer and type(attention) is spec.attention and isinstance(mlp, spec.mlp.stock_class)
+        ):
+            return Obstacle("a layer lacks its stock attention or MLP", "Restore that part, or delete the whole layer.")
+    first, weight = decoder.layers[0].self_attn, decoder.embed_tokens.weight
+    if (cache_dtype == FP8 or fp8_cache_scales(first)) and weight.is_cuda and not has_fp8_tensor_cores(weight.device):
+        return Obstacle("the cache is in FP8, and the GPU has no FP8 tensor cores", "Keep the cache in 16 bits.")
+    if attention_dtype(first, weight.device) != weight.dtype or cache_dtype not in (None, FP8, weight.dtype):
+        return Obstacle("the weights, the autocast and the cache differ in type", ONE_HALF_TYPE)
+    for name, module in modules:
+        own = module._parameters.get("weight")
+        if type(own) is nn.Parameter and own.dtype not in (FP8, weight.dtype) and ".lora_" not in name:
+            return Obstacle(f"{name} is in {own.dtype}, and the embedding in {weight.dtype}", ONE_HALF_TYPE)
+    if reason := inference_obstacle(settings_of(decoder).backend, weight.device, weight.dtype, first.head_dim):
+        # For a 16-bit model, `inference_obstacle` has logged the reason itself.
+        return Obstacle(f"the triton back end is off: {reason}", None if weight.dtype in HALF_TYPES else ONE_HALF_TYPE)
+    return None
+
+
+def _why_no_graphs(decoder: Decoder, modules: list[tuple[str, Any]]) -> Obstacle | None:
+    if not settings_of(decoder).cuda_graphs:
+        return Obstacle("cuda_graphs=False")
+    if not decoder.embed_tokens.weight.is_cuda:
+        return Obstacle("the model is not on a GPU")
+    if torch.cuda.get_allocator_backend() != "native":
+        return Obstacle("the CUDA allocator has no private pools", "Remove `backend` from PYTORCH_CUDA_ALLOC_CONF.")
+    for name, module in modules:
+        # These may read values back to the host, or keep tensors between calls.
+        weight = module._parameters.get("weight")
+        if module.__dict__.get("lora_variant"):
+            return Obstacle(f"{name} is a LoRA variant such as DoRA", "Call merge_and_unload() first.")
+        if weight is not None and type(weight) is not nn.Parameter:
+            return Obstacle(f"{name} is quantized by another library", "Load it in 16 bits, or use fp8.quantize.")
+    return None

@@ -1,0 +1,157 @@
+"""Architectures that are none of the families, on every back end. The sweep in `tests/architectures` has them all."""
+
+import unittest
+from unittest import mock
+
+import torch
+from parameterized import parameterized
+from transformers import AutoConfig, AutoModel, DataCollatorWithFlattening
+
+from tests import other_architectures as others
+from tests.mixins.checks import ChecksMixin
+from tests.model_tester import LEFT, RIGHT, Models, alone, document_columns, random_ids, tensor
+from tests.testing_utils import (
+    DEVICE,
+    ON_GPU,
+    on_every_backend,
+    require_gpu,
+    skip_in_reference_mode,
+    skip_when_interpreted,
+)
+from transformers_fa2 import BackendUnavailableError, describe, patch, unpatch
+from transformers_fa2.attention import function
+
+DECODERS = [
+    (build.__name__, build) for build in (others.qwen3, others.gemma2, others.gpt_oss, others.gpt2, others.gpt_neo)
+]
+
+
+@on_every_backend
+class AnyArchitectureTest(ChecksMixin, unittest.TestCase):
+    def models_of(self, build):
+        skip_in_reference_mode(self)
+        # A named back end raises for the soft cap, which it lacks.
+        return Models.of(
+            build(), "auto" if build is others.gemma2 and self.backend == "triton" else self.backend, self.dtype
+        )
+
+    @parameterized.expand(DECODERS)
+    def test_padded_and_packed_rows_with_gradients(self, _, build):
+        documents = [[0, 1, 1, 1, 1, 1, 2, 2], [1, 1, 0, 1, 1, 1, 1, 0]]
+        models, input_ids = self.models_of(build), random_ids(2, 8)
+        logits = self.check_batch(models, documents, {"attention_mask": documents}).logits[tensor(documents) > 0]
+        for outputs in (logits, *(alone(model, input_ids, documents) for model in models[1:])):
+            outputs.float().sin().sum().backward()
+        models.assert_gradients_match()
+
+    @parameterized.expand(DECODERS)
+    def test_positions_keep_documents_apart(self, _, build):
+        skip_when_interpreted(self)
+        positions = [[0, 1, 2, 3, 4, 0, 1], [0, 1, 0, 1, 2, 3, 4]]
+        self.check_batch(self.models_of(build), [[1] * 5 + [2] * 2, [1] * 2 + [2] * 5], {"position_ids": positions})
+
+    @parameterized.expand([(name, build, cache) for name, build in DECODERS for cache in ("dynamic", "static")])
+    def test_generate(self, name, build, cache):
+        skip_when_interpreted(self)
+        if (name, cache) == ("gpt_neo", "static"):
+            cache = None  # its eager attention is wrong over a static cache too
+        for mask in (LEFT, [[1] * 5]):
+            self.check_generation(self.models_of(build), mask, 4, cache_implementation=cache, disable_compile=True)
+
+    @parameterized.expand(DECODERS[:3])
+    def test_generate_batch(self, _, build):
+        skip_when_interpreted(self)
+        self.check_generate_batch(self.models_of(build))
+
+    @parameterized.expand([("qwen3", others.qwen3), ("modernbert", others.modernbert)])
+    def test_the_offsets_of_a_collator(self, _, build):
+        models, input_ids = self.models_of(build), random_ids(3, 6)
+        examples = [{"input_ids": input_ids[row, columns].tolist()} for row, columns in document_columns(RIGHT)]
+        batch = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(examples)
+        inputs = {name: it.to(DEVICE) if torch.is_tensor(it) else it for name, it in batch.items() if name != "labels"}
+        models.assert_matches(models.ours(**inputs)[0][0], lambda m: alone(m, input_ids, RIGHT))
+        del inputs["max_length_q"], inputs["max_length_k"]
+        models.assert_matches(models.ours(**inputs)[0][0], lambda m: alone(m, input_ids, RIGHT))
+
+    @parameterized.expand([("padded", RIGHT), ("packed", [[1, 1, 1, 1, 1, 2, 2, 0]]), ("whole", [[1] * 7])])
+    def test_an_encoder_with_a_two_sided_window(self, _, documents):
+        self.check_batch(self.models_of(others.modernbert), documents, {"attention_mask": documents})
+
+    @parameterized.expand(DECODERS[:3])
+    def test_a_4d_mask_and_the_weights_keep_every_option(self, _, build):
+        models, input_ids, mask = self.models_of(build), random_ids(3, 6), tensor(RIGHT)
+        models.assert_same_as_stock(
+            lambda m: m(input_ids, torch.zeros(3, 1, 6, 6, dtype=m.dtype, device=DEVICE)).logits
+        )
+        models.assert_same_as_stock(
+            lambda m: torch.stack(m(input_ids, mask, output_attentions=True).attentions).transpose(2, 3)[:, mask > 0]
+        )
+
+    def test_a_head_size_that_no_kernel_has(self):
+        eager = others.eager_model("qwen3", **others.DECODER | {"head_dim": 272})
+        self.check_batch(
+            Models.of(eager, "torch", self.dtype), [[1, 1, 2, 2, 0]], {"attention_mask": [[1, 1, 2, 2, 0]]}
+        )
+
+    def test_checkpointing_keeps_the_documents_apart(self):
+        """BERT passes its mask by position, and reentrant checkpointing detaches such arguments."""
+        skip_when_interpreted(self)
+        settings = {"intermediate_size": 96, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        models = self.models_of(lambda: others.eager_model("bert", AutoModel, **settings))
+        input_ids, documents = random_ids(1, 6), [[1, 1, 1, 2, 2, 0]]
+        models.ours.train().gradient_checkpointing_enable({"use_reentrant": True})
+        outputs = [
+            models.ours(input_ids, tensor(documents))[0][0, :5],
+            *(alone(m, input_ids, documents) for m in models[1:]),
+        ]
+        for model, output in zip(models, outputs, strict=True):
+            model.pooler.requires_grad_(False)
+            output.float().sin().sum().backward()
+        models.assert_gradients_match()
+
+
+class SwitchingTest(unittest.TestCase):
+    @parameterized.expand([*DECODERS, ("modernbert", others.modernbert)])
+    def test_patch_describe_and_unpatch(self, _, build):
+        model, inputs = build(), {"input_ids": random_ids(1, 6), "attention_mask": tensor([[1, 1, 1, 2, 2, 2]])}
+        classes, expected, attributes = list(map(type, model.modules())), model(**inputs)[0], set(vars(model))
+        self.assertIn("stock eager attention", describe(model))
+        self.assertRegex(describe(patch(model, backend="torch")), "backend='torch'\n  prefill, unpadded: torch")
+        self.assertFalse(torch.allclose(model(**inputs)[0], expected, atol=1e-2))
+        with self.assertRaisesRegex(BackendUnavailableError, "flash_attn"):
+            patch(model.double(), backend="flash_attn")(**inputs)
+        self.assertEqual(list(map(type, unpatch(model.float()).modules())), classes)
+        self.assertEqual((model.config._attn_implementation, set(vars(model))), ("eager", attributes))
+        torch.testing.assert_close(model(**inputs)[0], expected)
+
+    def test_an_architecture_without_flash_attention_is_refused(self):
+        config = AutoConfig.for_model("bloom", n_layer=1, hidden_size=16, n_head=2, vocab_size=8)
+        with self.assertRaisesRegex(ValueError, "does not support Flash Attention"):
+            AutoModel.from_config(config, attn_implementation="flash_attention_2")
+        for use in (patch, describe):
+            with self.assertRaisesRegex(ValueError, "BloomModel holds no transformers model that supports flash"):
+                use(AutoModel.from_config(config, attn_implementation="eager"))
+
+    def test_a_long_padded_batch_is_not_masked_and_is_read_once_for_each_kind_of_layer(self):
+        model, length = patch(others.modernbert().to(torch.bfloat16)), 4096 if ON_GPU else 300
+        mask = (torch.arange(length) < torch.linspace(1, length, 64 if ON_GPU else 2)[:, None]).long().to(DEVICE)
+        with (
+            mock.patch.object(function, "attend", wraps=function.attend) as attend,
+            mock.patch("transformers_fa2.attention.from_call.describe_batch") as read_again,
+        ):
+            model(mask * 5, mask)
+        self.assertEqual([call.args[0].k.shape[1] for call in attend.call_args_list], [mask.sum().item()] * 2)
+        read_again.assert_not_called()
+
+    @require_gpu
+    def test_generate_compiles_over_a_static_cache_as_on_sdpa(self):
+        from transformers import CompileConfig
+
+        torch.compiler.reset()
+        eager, inputs = (
+            others.qwen3(),
+            {"input_ids": random_ids(3, 6), "attention_mask": tensor(LEFT), "max_new_tokens": 5},
+        )
+        expected = eager.generate(**inputs)
+        compiled = {"cache_implementation": "static", "compile_config": CompileConfig(backend="eager", mode=None)}
+        self.assertTrue(torch.equal(patch(eager).generate(**inputs, **compiled), expected))
