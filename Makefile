@@ -41,9 +41,10 @@ test-slow: $(VENV)/installed
 	RUN_SLOW=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 16
 
 # Batches this small run under a mask unless a back end is named, so the sweep runs both ways.
+# It tries inputs that some models reject, which on a GPU would end the process.
 test-architectures: $(VENV)/installed
-	$(BIN)/python -m tests.architectures.sweep $(ARGS)
-	$(BIN)/python -m tests.architectures.sweep --backend torch $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tests.architectures.sweep $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tests.architectures.sweep --backend torch $(ARGS)
 
 # The kernels do not depend on transformers, so only one test of each model goes through the interpreter again.
 test-oldest: $(VENV)/oldest

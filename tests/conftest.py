@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -8,6 +9,31 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def speed_up_the_interpreter():
+    """Half of its time goes into work that changes no result."""
+    from triton.runtime import interpreter
+
+    # It works out overflow checks on all integer arithmetic, and applies them only in debug mode.
+    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+    # It patches the whole language again for each call of a helper, though once for each file and launch is enough.
+    patch_language, launch, patched_files = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched_files:
+            patched_files.add(function.__module__)
+            return patch_language(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched_files.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+    speed_up_the_interpreter()
 
 
 @pytest.fixture(autouse=True)

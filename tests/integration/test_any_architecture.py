@@ -61,7 +61,8 @@ class AnyArchitectureTest(ChecksMixin, unittest.TestCase):
     @parameterized.expand(DECODERS[:3])
     def test_generate_batch(self, _, build):
         skip_when_interpreted(self)
-        self.check_generate_batch(self.models_of(build))
+        settings = {"use_cuda_graph": False} if build is others.gpt_oss else {}  # no graph can hold its eager experts
+        self.check_generate_batch(self.models_of(build), **settings)
 
     @parameterized.expand([("qwen3", others.qwen3), ("modernbert", others.modernbert)])
     def test_the_offsets_of_a_collator(self, _, build):

@@ -104,12 +104,12 @@ class ChecksMixin:
             (exact.amax(2, keepdim=True) - chosen).max(), 6 * largest_error(plain, exact) + 1e-5, sequences
         )
 
-    def check_generate_batch(self, models):
+    def check_generate_batch(self, models, **settings):
         prompts = [random_ids(1, length, seed=length)[0].tolist() for length in (3, 9, 6)]
         results = models.ours.generate_batch(
             prompts,
             GenerationConfig(max_new_tokens=4, eos_token_id=-1),
-            ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=8),
+            ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=8, **settings),
             progress_bar=False,
         )
         self.assertEqual(sorted(result.prompt_ids for result in results.values()), sorted(prompts))
@@ -146,9 +146,11 @@ class ChecksMixin:
 
     def check_runs_in_half(self, ours, plain, exact):
         input_ids, mask = random_ids(2, 5), tensor(LEFT)
-        with mock.patch.object(function, "attend", wraps=function.attend) as attend:
+        with mock.patch.object(
+            function, "_choose_layout_and_attend", wraps=function._choose_layout_and_attend
+        ) as attend:
             logits = patch(ours, backend=self.backend)(input_ids=input_ids, attention_mask=mask).logits[mask > 0]
-        self.assertEqual({state.dtype for call in attend.call_args_list for state in call.args[0][:3]}, {self.half})
+        self.assertEqual({state.dtype for call in attend.call_args_list for state in call.args[1][:3]}, {self.half})
         assert_as_accurate(logits, alone(plain, input_ids, mask), alone(exact, input_ids, mask), 3)
 
     @property

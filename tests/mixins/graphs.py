@@ -17,6 +17,7 @@ from tests.model_tester import Models, random_ids
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu
 from transformers_fa2 import FlashCache, describe, patch
 from transformers_fa2.compat import CACHE
+from transformers_fa2.ops.attention.backends import sdpa
 from transformers_fa2.runtime import cuda_graphs
 from transformers_fa2.runtime.cuda_graphs import graphs_of
 from transformers_fa2.runtime.model_runner import ModelRunner
@@ -164,6 +165,7 @@ class GraphTesterMixin:
     @require_gpu
     def test_generate_200_times(self):
         def allocated():
+            sdpa._buckets.cache_clear()
             gc.collect()
             torch._C._cuda_clearCublasWorkspaces()
             return torch.cuda.memory_allocated()

@@ -18,7 +18,14 @@ from tests.ops.reference import (
     reference_attention,
     with_gradients,
 )
-from tests.testing_utils import DEVICE, ON_GPU, assert_as_accurate, on_every_backend, skip_in_reference_mode
+from tests.testing_utils import (
+    DEVICE,
+    ON_GPU,
+    assert_as_accurate,
+    on_every_backend,
+    require_gpu,
+    skip_in_reference_mode,
+)
 from transformers_fa2 import BackendUnavailableError, flash_attn_varlen_func, flash_attn_with_kvcache
 from transformers_fa2.ops import availability
 from transformers_fa2.ops.attention import dispatch
@@ -62,6 +69,19 @@ class ScoreOptionsTest(unittest.TestCase):
         )
         for triple in zip(ours, results(reference, self.dtype), results(reference, torch.float64), strict=True):
             assert_as_accurate(*triple, factor=3)
+
+
+class CaptureTest(unittest.TestCase):
+    @require_gpu
+    def test_a_cuda_graph_can_hold_sinks(self):
+        """Continuous batching captures such calls."""
+        q, k, v, _ = random_states([17], [19], torch.bfloat16)
+        layout, sinks = (offsets(Q_LENGTHS), offsets(K_LENGTHS), 9, 9), torch.ones(2, device=DEVICE)
+        expected, graph = flash_attn_varlen_func(q, k, v, *layout, causal=True, sinks=sinks), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = flash_attn_varlen_func(q, k, v, *layout, causal=True, sinks=sinks)
+        graph.replay()
+        self.assertTrue(torch.equal(out, expected))
 
 
 class NoFlashKernelTest(unittest.TestCase):

@@ -16,7 +16,6 @@ from ..ops.availability import without_autocast
 from ..ops.fusing import can_read_on_host, is_watched
 from .from_inputs import describe_batch
 from .metadata import AttentionMetadata, LayerMask, is_explicit
-from .settings import wants_weights
 
 logger = logging.get_logger(__name__)
 
@@ -47,7 +46,7 @@ def eager_options_of(module: nn.Module | None, mask: Tensor | None, kwargs: dict
         if kwargs.get(name) is not None and not is_explicit(mask):
             raise NotImplementedError(f"flash_attention_2 cannot attend to the keys in `{name}` alone. Use sdpa.")
     options = {name: kwargs[name] for name in _eager_only_parameters(type(module)) if kwargs.get(name) is not None}
-    if wants_weights(getattr(module, "config", None), kwargs):
+    if kwargs.get("output_attentions"):
         options["output_attentions"] = True
     if (options or is_explicit(mask)) and not torch.compiler.is_compiling():
         cause, route = (next(iter(options)), "eager attention") if options else ("a 4-D mask", "SDPA")

@@ -129,7 +129,9 @@ def _options_of_call(query: Tensor, mask: Tensor | None, kwargs: dict[str, Any])
 def _choose_layout_and_attend(
     module: Any, args: AttentionArgs, mask: Tensor | None, kwargs: dict[str, Any]
 ) -> AttentionOutput:
-    """Attend under a 4-D mask, over the pages of a `FlashCache`, on a dense batch, or on the real tokens alone."""
+    """Attend over the pages of a `FlashCache`, under a 4-D mask, on a dense batch, or on the real tokens alone."""
+    if isinstance(mask, LayerMask) and mask.metadata.cache_step is not None:
+        return attend_paged(mask.metadata, module.layer_idx, args, settings_of(module).backend), None
     eager_options, transformed = eager_options_of(module, mask, kwargs), is_transformed()
     backend = "torch" if transformed else settings_of(module).backend
     if mask is not None and is_explicit(mask):
@@ -139,8 +141,6 @@ def _choose_layout_and_attend(
         return attend(packed, backend)[0].reshape(*args.q.shape[:3], -1), None
 
     metadata = describe_call(args, mask, kwargs)
-    if metadata.cache_step is not None:
-        return attend_paged(metadata, module.layer_idx, args, backend), None
     if metadata.is_flat:
         return _attend_to_real_tokens(metadata, args, backend), None
     args = with_written_keys(metadata, args)

@@ -35,11 +35,11 @@ def settings_of(module: nn.Module | None) -> Settings:
 
 
 def is_flash(config: PreTrainedConfig) -> bool:
-    return config._attn_implementation in FLASH_NAMES
+    return config._attn_implementation_internal in FLASH_NAMES
 
 
-def wants_weights(config: PreTrainedConfig | None, kwargs: dict[str, Any]) -> bool:
-    return bool(kwargs.get("output_attentions", getattr(config, "output_attentions", False)))
+def wants_weights(config: PreTrainedConfig, kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("output_attentions", config.output_attentions))
 
 
 def has_dynamic_rope(config: PreTrainedConfig) -> bool:

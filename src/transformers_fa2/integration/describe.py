@@ -52,8 +52,9 @@ def describe(model: nn.Module) -> str:
 
 
 def _device_and_dtype(owner: Any, module: nn.Module) -> tuple[torch.device, torch.dtype]:
-    hook = getattr(module, "_hf_hook", None)  # an offloaded module's weights are on the meta device
-    place = getattr(hook, "execution_device", None) or next(module.parameters(), owner).device
+    # An offloaded module's weights are on the meta device, and accelerate's hooks know where it runs.
+    places = [getattr(getattr(part, "_hf_hook", None), "execution_device", None) for part in module.modules()]
+    place = next((place for place in places if place is not None), next(module.parameters(), owner).device)
     device = torch.empty(0, device=place).device
     return device, attention_dtype(module, device) or owner.dtype
 

@@ -159,6 +159,8 @@ def _run_stock_layers(
     spec: DecoderSpec, decoder: Decoder, stock: Method, kwargs: dict[str, Any], metadata: AttentionMetadata | None
 ) -> ModelOutput:
     config, cache, kwargs = decoder.config, kwargs.get(CACHE), kwargs | {"return_dict": True}
+    if wants_weights(config, kwargs):
+        kwargs["output_attentions"] = True  # attention does not look at the config
     if metadata is not None and metadata.token_indices is not None:
         input_ids = kwargs.pop("input_ids", None)
         embeds = metadata.unpad(kwargs["inputs_embeds"] if input_ids is None else decoder.embed_tokens(input_ids))

@@ -44,5 +44,5 @@ def sync_classes(model: nn.Module) -> None:
                 module.__dict__.pop(attribute, None)
             if SETTINGS_ATTRIBUTE in decoder.__dict__:
                 module.__dict__[SETTINGS_ATTRIBUTE] = decoder.__dict__[SETTINGS_ATTRIBUTE]
-            if isinstance(module, spec.norm):
+            if isinstance(module, (spec.norm, spec.mlp)):
                 module.__dict__[CONFIG_ATTRIBUTE] = decoder.config

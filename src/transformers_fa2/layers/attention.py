@@ -1,5 +1,6 @@
 """The base of the families' attention classes."""
 
+import functools
 import sys
 from typing import Any, ClassVar
 
@@ -36,8 +37,14 @@ def fp8_cache_scales(attention: nn.Module) -> StaticScales | None:
 def has_stock_rope(stock_class: type) -> bool:
     """Whether the RoPE functions in the class's modeling file are still that file's own."""
     names = vars(sys.modules[stock_class.__module__])
-    functions = names["apply_rotary_pos_emb"], names["rotate_half"]
-    return all(function.__module__ == stock_class.__module__ and is_library_code(function) for function in functions)
+    return _are_from(stock_class.__module__, names["apply_rotary_pos_emb"], names["rotate_half"])
+
+
+@functools.lru_cache(maxsize=32)
+def _are_from(file_name: str, *functions: Any) -> bool:
+    return all(
+        getattr(function, "__module__", None) == file_name and is_library_code(function) for function in functions
+    )
 
 
 class FlashAttention2(StandIn):
@@ -82,7 +89,7 @@ class FlashAttention2(StandIn):
         return tuple(norm(x.to(norm.weight.dtype) if isinstance(norm, nn.LayerNorm) else x) for norm, x in pairs)
 
     def fast_forward(self, *args: Any, **kwargs: Any) -> AttentionOutput | None:
-        if not has_stock_rope(self.stock_class):
+        if not (self.may_stand_in() and has_stock_rope(self.stock_class)):
             return None
         kwargs = as_keywords(self._parameter_names, args, kwargs)
         hidden_states, rotary, backend = (
@@ -93,14 +100,15 @@ class FlashAttention2(StandIn):
         projected = (call_linear(getattr(self, name), hidden_states, backend) for name in self.spec.qkv_projections)
         query, key, value = self.split_heads(*projected)
         query, key = apply_rotary(self.normalize_heads(query, key), rotary[0], rotary[1], backend)
-        query, key, value = cast_states(self, query, key, value)
+        if not query.dtype == key.dtype == value.dtype:  # before a cache stores them
+            query, key, value = cast_states(self, query, key, value)
         if scales := fp8_cache_scales(self):  # with any cache or none, so that no result depends on the chunks
             key, value = rounded(key, scales[0]), rounded(value, scales[1])
         kwargs["is_causal"] = kwargs.get("is_causal") is not False  # the stock decoder has looked at the config
         if kwargs.get(CACHE) is not None:
             key, value = self._update_cache(key, value, kwargs)
 
-        attention_function = ALL_ATTENTION_FUNCTIONS[self.config._attn_implementation]
+        attention_function = ALL_ATTENTION_FUNCTIONS[self.config._attn_implementation_internal]
         states, mask = (tensor.transpose(1, 2) for tensor in (query, key, value)), kwargs.pop("attention_mask", None)
         kwargs |= {"scaling": self.scaling, "dropout": self.dropout_p if self.training else 0.0}
         output, weights = attention_function(

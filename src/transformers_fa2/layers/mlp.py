@@ -31,7 +31,7 @@ class FusedMLP(StandIn):
 
     def fast_forward(self, *args: Any, **kwargs: Any) -> Tensor | None:
         spec, backend = self.spec, settings_of(self).backend
-        if len(args) != 1 or kwargs or not can_fuse(backend, *args):
+        if len(args) != 1 or kwargs or not (can_fuse(backend, *args) and self.may_stand_in()):
             return None
         x, activation = args[0], getattr(self, spec.activation)
         name = ACTIVATIONS.get(type(activation).__name__)

@@ -23,11 +23,12 @@ class FusedNorm(StandIn):
         raise NotImplementedError
 
     def fast_forward(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        if len(args) != 1 or kwargs or not can_fuse(settings_of(self).backend, *args, *self._parameters.values()):
+        if len(args) != 1 or kwargs or not can_fuse(settings_of(self).backend, args[0], *self._parameters.values()):
             return None
-        if self.weight is None or self.weight.shape != args[0].shape[-1:] or self.weight.dtype == torch.float64:
+        x, weight = args[0], self.weight
+        if weight is None or weight.shape != x.shape[-1:] or weight.dtype == torch.float64 or not self.may_stand_in():
             return None
-        return fused_norm(args[0], self.as_norm(), self.output_dtype(*args))
+        return fused_norm(x, self.as_norm(), self.output_dtype(x))
 
 
 class FusedRMSNorm(FusedNorm):

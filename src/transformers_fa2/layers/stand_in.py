@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from ..attention.settings import is_flash
-from .user_code import has_library_forward
+from .user_code import is_library_code
 
-# On a module that has no `config` of its own, the decoder's. It may be shared, and switched through another model.
+# The decoder's config, on its norms and MLPs. It may be shared, and switched through another model.
 CONFIG_ATTRIBUTE = "_fa2_config"
 
 
@@ -26,12 +26,15 @@ class StandIn(nn.Module):
 
         @functools.wraps(stock.forward)  # other libraries inspect the signature
         def forward(self: StandIn, *args: Any, **kwargs: Any) -> Any:
-            config = self.__dict__.get("config", self.__dict__.get(CONFIG_ATTRIBUTE))
-            is_on = config is not None and is_flash(config) and has_library_forward(stock)
-            output = self.fast_forward(*args, **kwargs) if is_on else None
+            output = self.fast_forward(*args, **kwargs)
             return stock.forward(self, *args, **kwargs) if output is None else output
 
         cls.forward = forward
+
+    def may_stand_in(self) -> bool:
+        """Whether the model is on flash attention, and the stock `forward` is unchanged."""
+        config = self.__dict__.get(CONFIG_ATTRIBUTE, self.__dict__.get("config"))
+        return config is not None and is_flash(config) and is_library_code(self.stock_class.forward)
 
     def fast_forward(self, *args: Any, **kwargs: Any) -> Any:
         """What the stock `forward` would return, or None to run that."""

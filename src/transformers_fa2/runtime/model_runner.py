@@ -168,7 +168,9 @@ class ModelRunner:
             embeds = tokens if tokens.is_floating_point() else self.decoder.embed_tokens(tokens)
             mask = LayerMask.of(metadata, self.spec.sliding_window(self.decoder.config), tokens.device)
             inputs = {"inputs_embeds": embeds[None], "position_ids": positions[None, : len(tokens)]}
-            return self.decoder.forward(**inputs, attention_mask=mask, use_cache=False)[0][0]
+            # Without gradients, autograd's tracking of views is of no use, and it is a tenth of a small model's step.
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                return self.decoder.forward(**inputs, attention_mask=mask, use_cache=False)[0][0]
 
         if self._most_kv_heads is None or not self.cache.before.columns:
             self._allocate_pages()

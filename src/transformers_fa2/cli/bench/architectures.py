@@ -37,11 +37,12 @@ class Case(NamedTuple):
     length: int  # of the longest text, or 0 for none
     is_ragged: bool = False
     generates: bool = False  # otherwise it runs forward, and forward and backward
+    checkpoints: bool = False  # also with gradient checkpointing, since `sdpa` may not fit without
     settings: dict[str, int] | None = None
 
 
 CASES = {
-    "modernbert-base": Case("modernbert", 64, 2048, is_ragged=True),
+    "modernbert-base": Case("modernbert", 64, 2048, is_ragged=True, checkpoints=True),
     "bert-base": Case("bert", 32, 128, is_ragged=True),
     "vit-base": Case("vit", 64, 0),
     "whisper-small": Case("whisper", 8, 128, settings=WHISPER_SMALL),
@@ -82,7 +83,13 @@ def _passes(model: Any, case: Case) -> dict[str, Work]:
         model.zero_grad()
         forward().sum().backward()
 
-    return {"forward": torch.no_grad()(forward), "forward and backward": forward_and_backward}
+    def with_checkpointing() -> None:
+        if not model.is_gradient_checkpointing:
+            model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        forward_and_backward()
+
+    passes: dict[str, Work] = {"forward": torch.no_grad()(forward), "forward and backward": forward_and_backward}
+    return passes | ({"the same with checkpointing": with_checkpointing} if case.checkpoints else {})
 
 
 def _measure(name: str, case: Case, device: torch.device, dtype: torch.dtype, repeats: int) -> list[Row]:
@@ -91,26 +98,34 @@ def _measure(name: str, case: Case, device: torch.device, dtype: torch.dtype, re
         config.use_cache = case.generates
         model = (AutoModelForCausalLM if case.generates else AutoModel).from_config(config, dtype=dtype).eval()
     batch = f"{case.rows} x {case.length}{' ragged' * case.is_ragged}" if case.length else f"{case.rows} images"
-    switches: dict[str, Work] = {"ours": lambda: use_flash(model, True), "sdpa": lambda: use_flash(model, False)}
     rows = []
     for label, work in _passes(model, case).items():
-
-        def clock(switch: Work, work: Work = work) -> float:
-            switch()  # which walks the model, and is not timed
-            return wall_seconds(work, device)
-
-        taking_turns(switches, clock, 2)  # to warm up
-        seconds = taking_turns(switches, clock, repeats)
-        times = {f"{contender}, ms": value * 1e3 for contender, value in seconds.items()}
-        rows.append(
-            {"case": name, "batch": batch, "pass": label, **times, "speed-up": seconds["sdpa"] / seconds["ours"]}
-        )
+        row = {"case": name, "batch": batch, "pass": label}
+        rows.append(row | _compare(model, work, repeats))
     return rows
+
+
+def _compare(model: Any, work: Work, repeats: int) -> Row:
+    def clock(switch: Work) -> float:
+        switch()  # which walks the model, and is not timed
+        return wall_seconds(work, model.device)
+
+    switches: dict[str, Work] = {"ours": lambda: use_flash(model, True), "sdpa": lambda: use_flash(model, False)}
+    row: Row = {f"{name}, ms": "out of memory" for name in switches}
+    for name in list(switches):
+        try:
+            clock(switches[name])  # to warm up
+        except torch.OutOfMemoryError:
+            del switches[name]
+    release()
+    seconds = taking_turns(switches, clock, repeats)
+    row |= {f"{name}, ms": value * 1e3 for name, value in seconds.items()}
+    return row | ({"speed-up": seconds["sdpa"] / seconds["ours"]} if len(seconds) == 2 else {})
 
 
 def architectures(
     names: Annotated[list[str] | None, typer.Option("--case", help=f"By default all: {', '.join(CASES)}.")] = None,
-    repeats: Annotated[int, typer.Option(min=1)] = 10,
+    repeats: Annotated[int, typer.Option(min=1)] = 9,
     dtype: DataType = DataType.auto,
     json_path: JsonOption = None,
 ) -> None:

@@ -25,13 +25,17 @@ MAX_TOKENS = 2**29
 HOPPER_MIN_WORK = 2**35
 # On shorter rows cuDNN's backward pass is the faster one.
 HOPPER_MIN_TRAINING_KEYS = 1024
+# On a CPU, padding sequences up to this length into a few buckets costs less than one call for each length.
+CPU_MAX_BUCKETED_LENGTH = 64
 
 
 def attend(args: AttentionArgs, backend: str, need_lse: bool = False) -> tuple[Tensor, Tensor | None]:
     """The output, shaped like q, and if needed the log-sum-exp, `(batch, heads, tokens)`."""
     if max(args.q.shape[1], args.k.shape[1]) > MAX_TOKENS:
         raise ValueError(f"q and k have {args.q.shape[1]} and {args.k.shape[1]} tokens; the limit is {MAX_TOKENS}.")
-    if (deterministic := _deterministic(args.options)) != args.options.deterministic:
+    # Dropout must take the same route without gradients, since reentrant checkpointing repeats such a pass with them.
+    may_matter = torch.is_grad_enabled() or args.options.dropout_p
+    if may_matter and (deterministic := _deterministic(args.options)) != args.options.deterministic:
         args = args._replace(options=args.options._replace(deterministic=deterministic))
     if not need_lse and fits_dense_sdpa(args) and (backend == "torch" or (backend == "auto" and not _beats_sdpa(args))):
         return sdpa.attend_dense(args.q, args.k, args.v, args.options), None
@@ -46,10 +50,12 @@ def attend(args: AttentionArgs, backend: str, need_lse: bool = False) -> tuple[T
         return custom_op.run(args, "torch")
     if backend == "flash_attn":
         return flash_attn.attend(args, need_lse)
-    if backend != "triton" and not is_watched(args.q) and _lacks_flash_kernel(args.q):
-        if backend == "auto" and flash_attn.obstacle(args) is None:
+    if backend != "triton" and not is_watched(args.q):
+        lacks_kernel = _lacks_flash_kernel(args.q)
+        if lacks_kernel and backend == "auto" and flash_attn.obstacle(args) is None:
             return flash_attn.attend(args, need_lse)
-        if not need_lse and _has_only_sdpa_options(args):
+        is_short = args.q.is_cpu and backend == "auto" and max(args.longest) <= CPU_MAX_BUCKETED_LENGTH
+        if (lacks_kernel or is_short) and not need_lse and _has_only_sdpa_options(args):
             return sdpa.attend_in_buckets(args), None
     return custom_op.run(args, backend)
 

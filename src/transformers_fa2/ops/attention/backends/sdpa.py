@@ -1,7 +1,7 @@
 """Attention by torch's `scaled_dot_product_attention` (SDPA), which brings its own autograd.
 
-A dense batch goes to it as it is. On a GPU that has no flash kernel for a call, packed sequences of similar lengths are
-padded into a dense batch, so that the work follows the real tokens and takes only a few launches.
+A dense batch goes to it as it is. Packed sequences of similar lengths are padded into a dense batch, so that the work
+follows the real tokens and takes few calls. That serves GPUs that have no flash kernel, and short sequences on a CPU.
 """
 
 import functools
@@ -58,6 +58,7 @@ class Bucket(NamedTuple):
     queries: Tensor  # (sequences, longest) token indices
     keys: Tensor  # likewise
     real_queries: Tensor  # the indices of those in `queries.flatten()` that are no padding
+    real_tokens: Tensor  # their token indices
     lengths: Tensor  # (2, sequences, 1, 1): of the queries, and of the keys
     are_square: bool  # whether each sequence has as many queries as keys
 
@@ -73,8 +74,9 @@ def _buckets(query_offsets: tuple[int, ...], key_offsets: tuple[int, ...], devic
             places = [torch.arange(int(side.max()), device="cpu") for side in own]
             tokens = [starts[side, members, None] + places[side].minimum(own[side] - 1) for side in range(2)]
             real = (places[0] < own[0]).flatten().nonzero()[:, 0]
-            queries, keys, real, sizes = (upload(tensor, device) for tensor in (*tokens, real, own[..., None]))
-            buckets.append(Bucket(queries, keys, real, sizes, are_square=torch.equal(own[0], own[1])))
+            tensors = *tokens, real, tokens[0].flatten()[real], own[..., None]
+            queries, keys, real, real_tokens, sizes = (upload(tensor, device) for tensor in tensors)
+            buckets.append(Bucket(queries, keys, real, real_tokens, sizes, are_square=torch.equal(own[0], own[1])))
         return buckets
 
 
@@ -90,12 +92,16 @@ def group_by_length(lengths: Tensor) -> list[Tensor]:
     return groups
 
 
+def _gather(tokens: Tensor, indices: Tensor) -> Tensor:
+    return tokens.index_select(0, indices.flatten()).view(*indices.shape, *tokens.shape[1:])
+
+
 def attend_in_buckets(args: AttentionArgs) -> Tensor:
     options, (q, k, v) = args.options, (tensor.flatten(0, 1) for tensor in args[:3])
     out = q.new_zeros(q.shape)
     for bucket in _buckets(*(tuple(side.on_host().tolist()) for side in args.offsets()), q.device):
         queries, keys = bucket.queries.shape[1], bucket.keys.shape[1]
-        states = q[bucket.queries], k[bucket.keys], v[bucket.keys]
+        states = _gather(q, bucket.queries), _gather(k, bucket.keys), _gather(v, bucket.keys)
         if bucket.are_square and options.right == 0 and needs_no_mask(options, queries, keys):
             part = attend_dense(*states, options)  # no real query sees the padding on its right
         else:
@@ -106,5 +112,5 @@ def attend_in_buckets(args: AttentionArgs) -> Tensor:
             sees_nothing = ~visible.any(2, keepdim=True)
             part = attend_dense(*states, options, (visible | sees_nothing)[:, None])
             part = part.masked_fill(sees_nothing[..., None], 0)
-        out[bucket.queries.flatten()[bucket.real_queries]] = part.flatten(0, 1)[bucket.real_queries]
+        out.index_copy_(0, bucket.real_tokens, part.flatten(0, 1).index_select(0, bucket.real_queries))
     return out.view(args.q.shape)
