@@ -17,6 +17,7 @@ from tests.testing_utils import (
     DEVICE,
     ON_GPU,
     RUN_SLOW,
+    assert_as_accurate,
     load_model,
     on_every_backend,
     require_hub,
@@ -106,15 +107,16 @@ class OtherArchitecturesTest(unittest.TestCase):
 
     def setUp(self):
         self.enterContext(torch.no_grad())
-        self.attend = self.enterContext(mock.patch.object(function, "attend", wraps=function.attend))
+        self.attend = self.enterContext(mock.patch.object(function, "_attend", wraps=function._attend))
 
     def assert_as_on_sdpa(self, auto_class, name, run):
-        ours, stock = (
-            run(auto_class.from_pretrained(name, dtype=torch.float32, attn_implementation=attention).to(DEVICE))
-            for attention in ("flash_attention_2", "sdpa")
+        model = auto_class.from_pretrained(name, dtype=torch.float32, attn_implementation="flash_attention_2").to(
+            DEVICE
         )
-        torch.testing.assert_close(ours, stock, atol=2e-3, rtol=1e-4)
+        ours = run(model)
         self.attend.assert_called()
+        model.set_attn_implementation("sdpa")
+        assert_as_accurate(ours, run(model), run(model.double()), factor=3)
 
     def test_modernbert(self):
         name = "answerdotai/ModernBERT-base"
@@ -127,14 +129,16 @@ class OtherArchitecturesTest(unittest.TestCase):
         tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
         batch = tokenizer(self.texts, padding=True, return_tensors="pt").to(DEVICE)
         self.assert_as_on_sdpa(
-            AutoModelForCausalLM, name, lambda m: m.generate(**batch, max_new_tokens=4, **DETAILS).logits
+            AutoModelForCausalLM, name, lambda m: torch.stack(m.generate(**batch, max_new_tokens=4, **DETAILS).logits)
         )
 
     def test_whisper(self):
         features = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0)).to(DEVICE) / 4
         settings = {"language": "en", "max_new_tokens": 4, **DETAILS}
         self.assert_as_on_sdpa(
-            AutoModelForSpeechSeq2Seq, "openai/whisper-tiny", lambda m: m.generate(features, **settings).logits
+            AutoModelForSpeechSeq2Seq,
+            "openai/whisper-tiny",
+            lambda m: torch.stack(m.generate(features.to(m.dtype), **settings).logits),
         )
 
     @parameterized.expand([("minilm", "sentence-transformers/all-MiniLM-L6-v2"), ("llama", SMOLLM2)])
@@ -150,5 +154,4 @@ class OtherArchitecturesTest(unittest.TestCase):
         torch.testing.assert_close(
             *(model.encode(TEXTS[:3], convert_to_tensor=True) for model in (ours, stock)), atol=1e-4, rtol=1e-4
         )
-        self.assertEqual({call.args[0].sequences for call in self.attend.call_args_list}, {3})
-        self.assertEqual({len(call.args[0].q) for call in self.attend.call_args_list}, {1})
+        self.assertEqual({len(call.args[1]) for call in self.attend.call_args_list}, {1})  # the three texts are one row

@@ -19,7 +19,7 @@ from tests.testing_utils import (
     skip_when_interpreted,
 )
 from transformers_fa2 import BackendUnavailableError, describe, patch, unpatch
-from transformers_fa2.attention import function
+from transformers_fa2.attention import function, real_tokens
 
 DECODERS = [
     (build.__name__, build) for build in (others.qwen3, others.gemma2, others.gpt_oss, others.gpt2, others.gpt_neo)
@@ -88,6 +88,19 @@ class AnyArchitectureTest(ChecksMixin, unittest.TestCase):
             lambda m: torch.stack(m(input_ids, mask, output_attentions=True).attentions).transpose(2, 3)[:, mask > 0]
         )
 
+    @parameterized.expand([(seed,) for seed in range(4)])
+    def test_cross_attention_to_a_padded_encoder(self, seed):
+        skip_when_interpreted(self)
+        sizes = {"encoder_ffn_dim": 96, "decoder_ffn_dim": 96, "decoder_layers": 1, "decoder_attention_heads": 2}
+        models = self.models_of(lambda: others.eager_model("bart", AutoModel, **sizes))
+        mask = tensor([RIGHT, LEFT, [[0, 1, 1, 0, 0, 0], [1] * 6, [0, 0, 0, 0, 1, 0]], [[1, 0, 1, 1, 0, 1]] * 3][seed])
+        inputs = {
+            "input_ids": random_ids(3, 6),
+            "attention_mask": mask,
+            "decoder_input_ids": random_ids(3, 4 + seed, seed=1),
+        }
+        models.assert_same_as_stock(lambda m: m(**inputs).last_hidden_state)
+
     def test_a_head_size_that_no_kernel_has(self):
         eager = others.eager_model("qwen3", **others.DECODER | {"head_dim": 272})
         self.check_batch(
@@ -137,11 +150,14 @@ class SwitchingTest(unittest.TestCase):
         model, length = patch(others.modernbert().to(torch.bfloat16)), 4096 if ON_GPU else 300
         mask = (torch.arange(length) < torch.linspace(1, length, 64 if ON_GPU else 2)[:, None]).long().to(DEVICE)
         with (
-            mock.patch.object(function, "attend", wraps=function.attend) as attend,
+            mock.patch.object(real_tokens, "attend", wraps=real_tokens.attend) as attend,
             mock.patch("transformers_fa2.attention.from_call.describe_batch") as read_again,
         ):
             model(mask * 5, mask)
-        self.assertEqual([call.args[0].k.shape[1] for call in attend.call_args_list], [mask.sum().item()] * 2)
+        for args in (call.args[0] for call in attend.call_args_list):
+            has_queries = args.queries.host.diff() > 0
+            self.assertEqual(args.keys.host.diff()[has_queries].sum(), mask.sum().item())
+        self.assertEqual(attend.call_count, 2)
         read_again.assert_not_called()
 
     @require_gpu
@@ -156,3 +172,24 @@ class SwitchingTest(unittest.TestCase):
         expected = eager.generate(**inputs)
         compiled = {"cache_implementation": "static", "compile_config": CompileConfig(backend="eager", mode=None)}
         self.assertTrue(torch.equal(patch(eager).generate(**inputs, **compiled), expected))
+
+
+class DefaultsTest(ChecksMixin, unittest.TestCase):
+    """With no back end named, small calls in 16 bits go straight to SDPA wherever that needs nothing more."""
+
+    @parameterized.expand(DECODERS)
+    def test_a_decoder(self, _, build):
+        models = Models.of(build(), "auto", torch.bfloat16)
+        self.check_batch(models, LEFT, {"attention_mask": LEFT})
+        self.check_batch(models, [[1, 1, 1, 2, 2]], {"position_ids": [[0, 1, 2, 0, 1]]})
+        for mask in (LEFT, [[1] * 6]):
+            self.check_generation(models, mask)
+        self.check_steps(models, [[1] * 6], [3, 2, 1], self.cache("dynamic", models.ours.config))
+
+    def test_all_layers_but_the_first_reuse_its_mask(self):
+        model = patch(others.gpt2().bfloat16())
+        with mock.patch.object(function, "_attend", wraps=function._attend) as longer_way:
+            model(random_ids(3, 6))
+            self.assertEqual(longer_way.call_count, 0)
+            model(random_ids(3, 6), attention_mask=tensor(LEFT))
+            self.assertEqual(longer_way.call_count, 1)

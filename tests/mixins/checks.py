@@ -78,7 +78,9 @@ class ChecksMixin:
         mask = tensor(mask)
         input_ids, logits = random_ids(*mask.shape), []
         for start, end in itertools.pairwise([0, *itertools.accumulate(steps)]):
-            logits.append(models.ours(input_ids[:, start:end], mask[:, :end], **{CACHE: cache}, **kwargs).logits)
+            logits.append(
+                models.ours(input_ids[:, start:end], attention_mask=mask[:, :end], **{CACHE: cache}, **kwargs).logits
+            )
             between()
         self.assertEqual(cache.get_seq_length(), mask.shape[1])
         models.assert_matches(torch.cat(logits, dim=1)[mask > 0], lambda m: alone(m, input_ids, mask))

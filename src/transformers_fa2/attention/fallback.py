@@ -1,4 +1,4 @@
-"""Attention under a 4-D mask, by stock's SDPA function or by the model's own eager one."""
+"""The calls that go to stock's SDPA function or to the model's own eager one: small ones, and those with a 4-D mask."""
 
 import functools
 import inspect
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import logging
 
-from ..ops.attention import AttentionArgs, Options
-from ..ops.availability import without_autocast
-from ..ops.fusing import can_read_on_host, is_watched
+from ..ops.attention import HOPPER_MIN_WORK, MAX_SDPA_ROWS, AttentionArgs, Options, is_deterministic_by_default
+from ..ops.availability import HALF_TYPES, without_autocast
+from ..ops.fusing import can_read_on_host, is_transformed, is_watched
 from .from_inputs import describe_batch
 from .metadata import AttentionMetadata, LayerMask, is_explicit
+from .settings import settings_of
 
 logger = logging.get_logger(__name__)
 
@@ -32,12 +33,61 @@ _FLASH_OPTIONS = (
 )
 # Models with sparse attention pass the chosen keys under these names, and under flash attention make no mask of them.
 _SPARSE_OPTIONS = ("indices", "block_indices", "block_table")
+_BEYOND_SDPA = ("cache", "cu_seq_lens_q", "s_aux", "sliding_window", "softcap", *_SPARSE_OPTIONS)
 
 
 class _Layer(NamedTuple):
     """All that stock's SDPA function reads from a layer."""
 
     num_key_value_groups: int
+
+
+def attend_as_sdpa_does(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, kwargs: dict[str, Any]
+) -> Tensor | None:
+    """The output for a small, plain call of `attention_forward`, or None for any other.
+
+    Such a call would end in SDPA anyway. It waits for the host and not for the device, so every step on the way counts.
+    """
+    queries, keys, is_causal, bias = query.shape[2], key.shape[2], kwargs["is_causal"], None
+    if not (query.dtype in HALF_TYPES and query.dtype == key.dtype == value.dtype) or is_transformed():
+        return None
+    if query.numel() * keys >= HOPPER_MIN_WORK or query.shape[0] > MAX_SDPA_ROWS:
+        return None
+    for name in _BEYOND_SDPA + _eager_only_parameters(type(module)):
+        if kwargs.get(name) is not None:
+            return None
+    if (
+        settings_of(module).backend != "auto"
+        or kwargs.get("output_attentions")
+        or kwargs.get("deterministic")
+        or is_deterministic_by_default()
+    ):
+        return None
+    has_new_positions = queries > 1 and kwargs.get("position_ids") is not None
+    if isinstance(mask, LayerMask):
+        metadata = mask.metadata
+        if (
+            metadata.cache_step
+            or metadata.num_unwritten
+            or metadata.key_length > keys
+            or mask.sliding_window is not None
+            or mask.is_causal is not None
+        ):
+            return None
+        has_new_positions = has_new_positions and metadata.position_ids is None and not metadata.is_final
+        if not metadata.is_dense:  # the first layer has left its mask here, if it ran under one
+            bias = (
+                None if is_watched(query) else mask.shared.get((-1, 0 if is_causal else -1, query.dtype, query.device))
+            )
+            if bias is None or bias.shape[3] != keys:
+                return None
+    elif mask is not None:
+        return None
+    if has_new_positions or (bias is None and is_causal and queries not in (1, keys)) or not (queries and keys):
+        return None
+    layer, dropout = _Layer(query.shape[1] // key.shape[1]), kwargs.get("dropout") or 0.0
+    return sdpa_attention_forward(layer, query, key, value, bias, dropout, kwargs.get("scaling"), is_causal)[0]
 
 
 def eager_options_of(module: nn.Module | None, mask: Tensor | None, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +127,7 @@ def _read_eager_only_parameters(layer_class: type) -> tuple[str, ...]:
 def mask_as_bias(metadata: AttentionMetadata, args: AttentionArgs, mask: Tensor | None) -> Tensor:
     """The additive 4-D mask for the metadata. It is kept on a `LayerMask`, for the next layers to use again."""
     q, options = args.q, args.options
-    biases = mask.biases if isinstance(mask, LayerMask) and not is_watched(q) else {}
+    biases = mask.shared if isinstance(mask, LayerMask) and not is_watched(q) else {}
     key = options.left, options.right, q.dtype, q.device
     if key not in biases:
         visible = metadata.visible_keys(options, q.device)

@@ -39,7 +39,7 @@ def describe_call(args: AttentionArgs, mask: Tensor | None, kwargs: dict[str, An
         has_news = offsets is not None or (positions is not None and known.position_ids is None)
         if has_news and not known.past_length and (known.batch_size, known.query_length) == shape:
             described = describe_batch(shape, device, known.as_mask(), positions, offsets)
-            mask.metadata = replace(described, num_unwritten=known.num_unwritten, is_final=True)
+            mask.metadata, mask.shared = replace(described, num_unwritten=known.num_unwritten, is_final=True), {}
         return mask.metadata
     if queries == keys:
         return describe_batch(shape, device, mask, positions, offsets, kwargs.get("cu_seq_lens_k"))

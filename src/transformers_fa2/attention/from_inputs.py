@@ -107,9 +107,12 @@ def _describe_on_host(
 
     metadata = AttentionMetadata(*shape, past, None if mask is None or mask.all() else mask != 0, positions)
     real, is_numbered = metadata.real_queries(), mask is not None and _has_several_numbers(mask)
-    documents = number_documents(real, mask if is_numbered and not past else None, positions, offsets)
-    trailing_empty_rows = int((real.any(1).flip(0).cumsum(0) == 0).sum())
-    lengths = documents[real].bincount(minlength=int(documents.max()) + 1 + trailing_empty_rows)
+    if is_numbered or positions is not None or offsets is not None:
+        documents = number_documents(real, mask if is_numbered and not past else None, positions, offsets)
+        trailing_empty_rows = int((real.any(1).flip(0).cumsum(0) == 0).sum())
+        lengths = documents[real].bincount(minlength=int(documents.max()) + 1 + trailing_empty_rows)
+    else:
+        documents, lengths = torch.arange(batch_size, device="cpu")[:, None].where(real, -1), real.sum(1)
     if past and (len(lengths) > batch_size or is_numbered):
         raise ValueError(
             "A cache continues one document in each row, but a new document starts among the new tokens, or "
@@ -126,7 +129,8 @@ def _describe_on_host(
 
 
 def _has_several_numbers(mask: Tensor) -> bool:
-    return bool(((mask != 0) & (mask != mask.amax(1, keepdim=True))).any())
+    lowest, highest = map(int, mask.aminmax())
+    return not 0 <= lowest <= highest <= 1 and bool(((mask != 0) & (mask != mask.amax(1, keepdim=True))).any())
 
 
 def _check_offsets(offsets: Tensor, key_offsets: Tensor | None, shape: tuple[int, int]) -> None:

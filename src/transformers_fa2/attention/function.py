@@ -11,13 +11,14 @@ from transformers.integrations import flash_attention as stock_interface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..compat import as_keywords, positional_names, update_continuous_cache
-from ..ops.attention import HOPPER_MIN_WORK, AttentionArgs, Offsets, Options, attend, fits_dense_sdpa
+from ..ops.attention import HOPPER_MIN_WORK, AttentionArgs, Options, attend, fits_dense_sdpa
 from ..ops.availability import HALF_TYPES
 from ..ops.fusing import is_transformed
-from .fallback import attend_under_mask, eager_options_of, mask_as_bias
+from .fallback import attend_as_sdpa_does, attend_under_mask, eager_options_of, mask_as_bias
 from .from_call import describe_call, packed_by_the_call, with_written_keys
 from .metadata import AttentionMetadata, LayerMask, is_explicit, window_sides
 from .paged import attend_paged
+from .real_tokens import attend_to_real_tokens
 from .settings import FLASH_ATTENTION_2, FLASH_NAMES, settings_of
 
 AttentionOutput = tuple[Tensor, Tensor | None]
@@ -37,10 +38,16 @@ def attention_forward(
     """
     if kwargs.get("is_causal") is None:
         kwargs["is_causal"] = getattr(module, "is_causal", True)
+    replacement = _replaced_flash_function()
+    if (
+        replacement is None
+        and (output := attend_as_sdpa_does(module, query, key, value, attention_mask, kwargs)) is not None
+    ):
+        return output, None
     kwargs["softmax_scale"] = kwargs.pop("scaling", None)
     key, value = update_continuous_cache(module, key, value, kwargs)
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if (replacement := _replaced_flash_function()) is None:
+    if replacement is None:
         return _attend(module, query, key, value, attention_mask, kwargs)
     kwargs |= {"attn_implementation": FLASH_ATTENTION_2, "layer_idx": getattr(module, "layer_idx", None)}
     states = cast_states(module, query, key, value)
@@ -142,13 +149,13 @@ def _choose_layout_and_attend(
 
     metadata = describe_call(args, mask, kwargs)
     if metadata.is_flat:
-        return _attend_to_real_tokens(metadata, args, backend), None
+        return attend_to_real_tokens(metadata, args, mask, backend), None
     args = with_written_keys(metadata, args)
     if metadata.is_dense:
         if not needs_bias or (not eager_options and fits_dense_sdpa(args)):
             return attend(args, backend)[0], None
     elif not (needs_bias or metadata.is_traced or metadata.past_length or _is_faster_masked(metadata, args, backend)):
-        return _attend_to_real_tokens(metadata, args, backend), None
+        return attend_to_real_tokens(metadata, args, mask, backend), None
     output, weights = attend_under_mask(module, args, mask_as_bias(metadata, args, mask), eager_options)
     return output, None if weights is None else F.pad(weights, (0, metadata.num_unwritten))
 
@@ -158,17 +165,3 @@ def _is_faster_masked(metadata: AttentionMetadata, args: AttentionArgs, backend:
     q, keys = args.q, args.k.shape[1]
     is_small = keys <= MAX_MASKED_LENGTH or (not q.is_cpu and q.numel() * keys < HOPPER_MIN_WORK)
     return backend == "auto" and not metadata.is_packed and is_small
-
-
-def _attend_to_real_tokens(metadata: AttentionMetadata, args: AttentionArgs, backend: str) -> Tensor:
-    assert metadata.cu_seqlens_q is not None
-    q, documents = args.q, metadata.cu_seqlens_q.to(args.q.device)
-    args = args._replace(queries=documents, keys=documents)
-    if metadata.is_flat:
-        return attend(args, backend)[0]
-    args = args._replace(k=metadata.unpad(args.k), v=metadata.unpad(args.v))
-    if metadata.is_packed or max(args.options.left, args.options.right) >= 0:
-        return metadata.pad(attend(args._replace(q=metadata.unpad(q)), backend)[0])
-    # All queries stay. In cross attention the mask is not theirs, and some encoders read their padded positions.
-    args = args._replace(q=q.flatten(0, 1)[None], queries=Offsets.evenly_spaced(q.shape[0], q.shape[1], q.device))
-    return attend(args, backend)[0].reshape(*q.shape[:3], -1)

@@ -132,7 +132,7 @@ class LayerMask(Tensor):
     Attributes:
         sliding_window: The window that the model made this mask for. Some do not pass it to their layers.
         is_causal: Overrides what the layers say, unless it is None.
-        biases: The additive 4-D masks that have been made from the metadata, for the next layers to use again.
+        shared: What a layer has worked out from the metadata, such as a 4-D mask, for the next layers to use again.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -140,7 +140,7 @@ class LayerMask(Tensor):
     metadata: AttentionMetadata
     sliding_window: int | None
     is_causal: bool | None
-    biases: dict[Any, Tensor]
+    shared: dict[Any, Any]
 
     @staticmethod
     def of(metadata: AttentionMetadata, window: int | None, device: torch.device) -> "LayerMask":
@@ -152,7 +152,7 @@ class LayerMask(Tensor):
         else:
             values = upload(metadata.token_mask[:, metadata.num_evicted :].contiguous(), device)
         mask = values.as_subclass(LayerMask)
-        mask.metadata, mask.sliding_window, mask.is_causal, mask.biases = metadata, window, None, {}
+        mask.metadata, mask.sliding_window, mask.is_causal, mask.shared = metadata, window, None, {}
         return mask
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:

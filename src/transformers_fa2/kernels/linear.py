@@ -210,7 +210,7 @@ def streamed_linear(
     x = x.contiguous()
     tokens, inputs = x.shape
     gated = activation is not None and len(weights) == 2
-    sizes = tuple(len(weight) for weight in weights[: 1 if gated else None])
+    sizes = tuple(weight.shape[0] for weight in weights[: 1 if gated else None])
     out = x.new_empty(tokens, sum(sizes), dtype=scales.dtype if scales else x.dtype) if add_to is None else add_to
     tile = linear_tile(tokens, inputs, sum(sizes), gated, scales is not None)
     grid = (sum(cdiv(size, tile.rows) for size in sizes),)

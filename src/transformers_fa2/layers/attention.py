@@ -75,7 +75,7 @@ class FlashAttention2(StandIn):
     @property
     def qk_norms(self) -> list[Any]:
         """The norms of the queries and of the keys, or none."""
-        return [getattr(self, name) for name in self.spec.qk_norms or () if name in self._modules]
+        return [self._modules[name] for name in self.spec.qk_norms or () if name in self._modules]
 
     def split_heads(self, *projected: Tensor) -> tuple[Tensor, ...]:
         """The outputs of the input projections as queries, keys and values, each `(..., heads, head_dim)`."""

@@ -122,8 +122,10 @@ def why_not_replaceable(module: nn.Module, name: str, device: torch.device) -> O
 
 
 def has_hooks(module: nn.Module, allowed_homes: tuple[str, ...] = _LIBRARY_HOOK_HOMES) -> bool:
+    if not (module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks):
+        return False
     kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return any(kinds) and not all(
+    return not all(
         _is_from(hook, allowed_homes) or _only_sets_requires_grad(hook) for hooks in kinds for hook in hooks.values()
     )
 

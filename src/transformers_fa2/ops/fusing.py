@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .availability import HALF_TYPES, inference_obstacle
@@ -14,7 +15,7 @@ def is_watched(tensor: Tensor) -> bool:
     """Whether a compiler, a tracer, a dispatch mode or a tensor subclass needs to see each operation on it."""
     if torch.compiler.is_compiling() or type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
         return True
-    return is_in_torch_dispatch_mode() or is_transformed()
+    return is_in_torch_dispatch_mode() or _is_transformed_eagerly()
 
 
 def is_transformed() -> bool:
@@ -22,10 +23,11 @@ def is_transformed() -> bool:
 
     These need torch's own operations, and would bake in or refuse any value that is read on the host.
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
-    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return is_forward_mode or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() if torch.compiler.is_compiling() else _is_transformed_eagerly()
+
+
+def _is_transformed_eagerly() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
 def can_read_on_host(tensor: Tensor | None) -> bool:

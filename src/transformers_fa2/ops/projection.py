@@ -54,7 +54,7 @@ class Input(NamedTuple):
 def project(linears: Sequence[Linear], source: Input) -> Sequence[Tensor]:
     """Each linear's output. Either all of the linears are in FP8, or none is."""
     if _streams(linears, source):
-        return _stream(linears, source).split([len(linear.weight) for linear in linears], dim=1)
+        return _stream(linears, source).split([linear.weight.shape[0] for linear in linears], dim=1)
     return _multiply(linears, source)
 
 
@@ -75,7 +75,7 @@ def project_and_add(linear: Linear, source: Input, residual: Tensor) -> None:
         residual.addmm_(source.evaluate(), weight.T)
     elif (
         weight_scale is not None
-        and len(residual) <= MAX_UNSCALED_TOKENS
+        and residual.shape[0] <= MAX_UNSCALED_TOKENS
         and fits_fp8_tensor_cores(weight, residual.dtype)
     ):
         (values, scales), one = source.quantize(input_scale), _one(residual.device)
@@ -94,9 +94,9 @@ def _multiply(linears: Sequence[Linear], source: Input) -> list[Tensor]:
 
 
 def _streams(linears: Sequence[Linear], source: Input) -> bool:
-    sizes, is_fp8 = [len(linear.weight) for linear in linears], linears[0].weight_scale is not None
+    sizes, is_fp8 = [linear.weight.shape[0] for linear in linears], linears[0].weight_scale is not None
     have_alike_biases = len({linear.bias is None for linear in linears}) == 1
-    return have_alike_biases and streams_weights(source.x.device, len(source.x), sizes, is_fp8)
+    return have_alike_biases and streams_weights(source.x.device, source.x.shape[0], sizes, is_fp8)
 
 
 def _stream(
@@ -107,7 +107,7 @@ def _stream(
     if weight_scales[0] is not None:
         x, x_scales = source.quantize(input_scales[0])
         scales = Scales(weight_scales, x_scales, source.x.dtype)
-    elif source.norm is not None and not source.norm.centered and len(source.x) == 1:
+    elif source.norm is not None and not source.norm.centered and source.x.shape[0] == 1:
         x, rms_norm = source.x, source.norm
     else:
         x = source.evaluate()

@@ -3,6 +3,7 @@
 Where a module is not what a kernel computes, a LoRA layer for example, it is called.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,18 +49,19 @@ class FusedDecoder:
         residual = embeds.clone(memory_format=torch.contiguous_format)  # the kernels add to it in place
         # Under autocast a graph would capture casts of the weights that are freed when the autocast ends.
         with without_autocast(residual.device):
-            for layer in decoder.layers[: decoder.config.num_hidden_layers]:
-                attention, mlp, normed = layer.self_attn, layer.mlp, _normed(layer.input_layernorm, residual)
+            for layer in itertools.islice(decoder.layers, decoder.config.num_hidden_layers):
+                attention, mlp, input_norm = _children(layer, ("self_attn", "mlp", "input_layernorm"))
+                normed = _normed(input_norm, residual)
                 if spec.mlp_norm is None:  # the MLP reads the same input, after attention has added to the residual
                     normed = Input(normed.evaluate())
                 states = attention.split_heads(*_project(_children(attention, spec.qkv_projections), normed))
                 output = Input(self._attend(attention, states, rotary).flatten(1))
                 del states
-                _project_and_add(getattr(attention, spec.output_projection), output, residual)
+                _project_and_add(attention._modules[spec.output_projection], output, residual)
                 if spec.mlp_norm is not None:
-                    normed = _normed(getattr(layer, spec.mlp_norm), residual)
-                output = _project_and_activate(_children(mlp, spec.mlp_inputs), normed, getattr(mlp, spec.activation))
-                _project_and_add(getattr(mlp, spec.mlp_output), output, residual)
+                    normed = _normed(layer._modules[spec.mlp_norm], residual)
+                output = _project_and_activate(_children(mlp, spec.mlp_inputs), normed, mlp._modules[spec.activation])
+                _project_and_add(mlp._modules[spec.mlp_output], output, residual)
                 del output
             return _normed(getattr(decoder, spec.final_norm), residual).evaluate()
 
@@ -93,22 +95,23 @@ class FusedDecoder:
 
 
 def _children(module: nn.Module, names: Sequence[str]) -> list[Any]:
-    return [getattr(module, name) for name in names]
+    """A short prefill waits for the host, so this file avoids the slow attribute lookup of `nn.Module`."""
+    return [module._modules[name] for name in names]
 
 
-def _has_fitting_weight(module: Any, x: Tensor) -> bool:
+def _fitting_parameters(module: Any, x: Tensor) -> Linear | None:
     """The kernels check no shape, so a module that does not fit its input is called, and torch raises."""
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
-    return (
-        type(weight) is nn.Parameter
-        and (weight.dtype, weight.device, weight.shape[-1]) == (x.dtype, x.device, x.shape[-1])
-        and weight.is_contiguous()
-        and (bias is None or bias.shape == weight.shape[:1])
+    if type(weight) is not nn.Parameter or weight.dtype != x.dtype or weight.device != x.device:
+        return None
+    fits = (
+        weight.is_contiguous() and weight.shape[-1] == x.shape[-1] and (bias is None or bias.shape == weight.shape[:1])
     )
+    return Linear(weight, bias) if fits else None
 
 
 def _as_norm(module: Any, x: Tensor) -> Norm | None:
-    return module.as_norm() if isinstance(module, FusedNorm) and _has_fitting_weight(module, x) else None
+    return module.as_norm() if isinstance(module, FusedNorm) and _fitting_parameters(module, x) else None
 
 
 def _normed(module: Any, x: Tensor) -> Input:
@@ -118,10 +121,18 @@ def _normed(module: Any, x: Tensor) -> Input:
 
 def _as_linears(modules: list[Any], x: Tensor) -> list[Linear]:
     """The tensors of the modules if the kernels can stand in for all of them, and else nothing."""
-    if all(type(module) is Fp8Linear for module in modules) and (has_fp8_tensor_cores(x.device) or x.is_cpu):
-        return [Linear(module.weight, module.bias, module.weight_scale, module.input_scale) for module in modules]
-    are_plain = all(type(module) is nn.Linear and _has_fitting_weight(module, x) for module in modules)
-    return [Linear(module.weight, module.bias) for module in modules] if are_plain else []
+    linears = []
+    for module in modules:
+        if type(module) is not type(modules[0]):
+            return []
+        if type(module) is Fp8Linear and (has_fp8_tensor_cores(x.device) or x.is_cpu):
+            weight, bias, scales = module._parameters["weight"], module._parameters["bias"], module._buffers
+            linears.append(Linear(weight, bias, scales["weight_scale"], scales["input_scale"]))
+        elif type(module) is nn.Linear and (linear := _fitting_parameters(module, x)):
+            linears.append(linear)
+        else:
+            return []
+    return linears
 
 
 def _project(modules: list[Any], source: Input) -> Sequence[Tensor]:
@@ -133,7 +144,7 @@ def _project(modules: list[Any], source: Input) -> Sequence[Tensor]:
 
 def _project_and_activate(modules: list[Any], source: Input, activation: nn.Module) -> Input:
     name, linears = ACTIVATIONS.get(type(activation).__name__), _as_linears(modules, source.x)
-    if name is not None and len({len(linear.weight) for linear in linears}) == 1:
+    if name is not None and len({linear.weight.shape[0] for linear in linears}) == 1:
         return project_and_activate(linears, source, name)
     gate, *up = _project(modules, source)
     if name is not None and all(it.shape == gate.shape for it in up):
@@ -143,7 +154,7 @@ def _project_and_activate(modules: list[Any], source: Input, activation: nn.Modu
 
 def _project_and_add(module: Any, source: Input, residual: Tensor) -> None:
     linears = _as_linears([module], source.x)
-    if linears and len(linears[0].weight) == residual.shape[1]:
+    if linears and linears[0].weight.shape[0] == residual.shape[1]:
         project_and_add(linears[0], source, residual)
     else:
         residual.add_(_project([module], source)[0])

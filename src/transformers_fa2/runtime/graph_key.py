@@ -72,10 +72,14 @@ class GraphKey:
             return
         state = vars(module)
         self._modules.append(module)
+        # Most values are scalars or tensors, and need no call each.
         attributes = [item for item in state.items() if item[0] not in _PASSED_OVER]
-        self.facts += [item for item in attributes if type(item[1]) in _SCALARS]  # most are, and need no call each
-        others = [item for item in attributes if type(item[1]) not in _SCALARS]
-        for name, value in (*others, *module._parameters.items(), *module._buffers.items()):
+        self.facts += [item for item in attributes if type(item[1]) in _SCALARS]
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            self.facts += name, tensor is None
+            if tensor is not None:
+                self._tensors.append(tensor)
+        for name, value in [item for item in attributes if type(item[1]) not in _SCALARS]:
             self.facts.append(name)
             if not self._add_value(value) and self.obstacle is None:
                 self.obstacle = Obstacle(

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import logging
 import sys
 from typing import Any
@@ -103,8 +104,8 @@ def _log_once(obstacle: Obstacle) -> None:
 
 def attention_modules(decoder: Decoder) -> list[Any]:
     """Those that a forward pass runs, and that have a place in a cache."""
-    modules = (getattr(layer, "self_attn", None) for layer in list(decoder.layers)[: decoder.config.num_hidden_layers])
-    return [module for module in modules if hasattr(module, "layer_idx")]
+    layers = itertools.islice(decoder.layers, decoder.config.num_hidden_layers)
+    return [module for layer in layers if hasattr(module := getattr(layer, "self_attn", None), "layer_idx")]
 
 
 def why_layers_do_not_fit_a_cache(decoder: Decoder) -> Obstacle | None:
@@ -118,13 +119,16 @@ def why_layers_do_not_fit_a_cache(decoder: Decoder) -> Obstacle | None:
     )
 
 
-def _why_attention_is_not_ours(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
-    """Only our attention class and our function know of flat tokens and of pages."""
+def _why_code_is_replaced(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
+    """Only our attention class, our function and our mask know of flat tokens and of pages."""
     stock = spec.attention.stock_class
     if is_attention_replaced():
         return Obstacle("another attention function has been installed", RESTORE_THE_CODE)
     if not (has_library_forward(stock) and has_stock_rope(stock)):
         return Obstacle(f"the forward of {stock.__name__}, or its RoPE function, has been replaced", RESTORE_THE_CODE)
+    for name in ("create_causal_mask", "create_sliding_window_causal_mask"):
+        if not is_library_code(vars(sys.modules[stock.__module__]).get(name)):
+            return Obstacle(f"{name} has been replaced", RESTORE_THE_CODE)
     for module in attention_modules(decoder):
         if not (isinstance(module, spec.attention) and has_class_forward(module)):
             return Obstacle(f"the attention of layer {module.layer_idx} has a forward of its own", RESTORE_THE_CODE)
@@ -133,22 +137,14 @@ def _why_attention_is_not_ours(decoder: Decoder, spec: DecoderSpec) -> Obstacle 
 
 def _why_padding_is_kept(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
     keep_padding = settings_of(decoder).keep_padding
-    obstacle = Obstacle("keep_padding=True") if keep_padding else _why_attention_is_not_ours(decoder, spec)
+    obstacle = Obstacle("keep_padding=True") if keep_padding else _why_code_is_replaced(decoder, spec)
     if obstacle or keep_padding is not None:
         return obstacle
     if not is_library_code(type(decoder).forward):
         return Obstacle(f"{type(decoder).__name__} has a forward of its own")
     # The embedding always sees rows.
     modules = (entry for entry in decoder.named_modules() if entry[0].partition(".")[0] not in ("", "embed_tokens"))
-    return _why_masks_are_not_ours(spec) or find_user_code(modules, spec.known_classes)
-
-
-def _why_masks_are_not_ours(spec: DecoderSpec) -> Obstacle | None:
-    names = vars(sys.modules[spec.decoder.__module__])
-    for name in ("create_causal_mask", "create_sliding_window_causal_mask"):
-        if not is_library_code(names.get(name)):
-            return Obstacle(f"{name} has been replaced", RESTORE_THE_CODE)
-    return None
+    return find_user_code(modules, spec.known_classes)
 
 
 def _why_stock_head(decoder: Decoder, spec: DecoderSpec, head: Any) -> Obstacle | None:
@@ -173,12 +169,12 @@ def _why_no_fused_loss(decoder: Decoder, spec: DecoderSpec, head: Any) -> Obstac
 
 def _why_no_flash_cache(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
     """A user's code that is handed the cache may edit or replace it, and expects stock's."""
-    layers = [(f"layers.{index}", layer) for index, layer in enumerate(decoder.layers)]
-    attentions = [(f"{name}.self_attn", layer.self_attn) for name, layer in layers if hasattr(layer, "self_attn")]
+    modules = [(decoder.base_model_prefix, decoder)]
+    for index, layer in decoder.layers._modules.items():
+        modules += (f"layers.{index}", layer), (f"layers.{index}.self_attn", layer._modules.get("self_attn", layer))
     return (
-        _why_attention_is_not_ours(decoder, spec)
-        or _why_masks_are_not_ours(spec)
-        or find_user_code([(decoder.base_model_prefix, decoder), *layers, *attentions], spec.known_classes)
+        _why_code_is_replaced(decoder, spec)
+        or find_user_code(modules, spec.known_classes)
         or why_layers_do_not_fit_a_cache(decoder)
     )
 
@@ -190,14 +186,15 @@ def _why_not_chunked(decoder: Decoder, spec: DecoderSpec, modules: list[tuple[st
         rate = module.p if isinstance(module, nn.Dropout) else module.dropout_p if type(module) is spec.attention else 0
         if module.training and rate:
             return Obstacle(f"{name} has dropout and is in training mode", "Call model.eval() first.")
-    return find_user_code(modules, spec.known_classes, bypassed_on=decoder.device) or _why_no_flash_cache(decoder, spec)
+    obstacle = _why_code_is_replaced(decoder, spec) or find_user_code(modules, spec.known_classes, decoder.device)
+    return obstacle or why_layers_do_not_fit_a_cache(decoder)
 
 
 def _why_not_fused(
     decoder: Decoder, spec: DecoderSpec, modules: list[tuple[str, Any]], cache_dtype: torch.dtype | None
 ) -> Obstacle | None:
     for layer in decoder.layers:
-        attention, mlp = getattr(layer, "self_attn", None), getattr(layer, "mlp", None)
+        attention, mlp = layer._modules.get("self_attn"), layer._modules.get("mlp")
         if not (
             type(layer) is spec.layer and type(attention) is spec.attention and isinstance(mlp, spec.mlp.stock_class)
         ):

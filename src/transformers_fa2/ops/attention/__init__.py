@@ -3,11 +3,20 @@
 from .args import AttentionArgs, Offsets, Options, within_window
 from .backends.choice import Traits
 from .checks import as_integer, check_offsets
-from .dispatch import HOPPER_MIN_WORK, MAX_TOKENS, attend, explain, fits_dense_sdpa
+from .dispatch import (
+    HOPPER_MIN_WORK,
+    MAX_SDPA_ROWS,
+    MAX_TOKENS,
+    attend,
+    explain,
+    fits_dense_sdpa,
+    is_deterministic_by_default,
+)
 from .interface import flash_attn_func, flash_attn_varlen_func
 
 __all__ = [
     "HOPPER_MIN_WORK",
+    "MAX_SDPA_ROWS",
     "MAX_TOKENS",
     "AttentionArgs",
     "Offsets",
@@ -20,5 +29,6 @@ __all__ = [
     "fits_dense_sdpa",
     "flash_attn_func",
     "flash_attn_varlen_func",
+    "is_deterministic_by_default",
     "within_window",
 ]

@@ -73,12 +73,14 @@ class AttentionArgs(NamedTuple):
 
     @property
     def needs_gradient(self) -> bool:
-        inputs = self.q, self.k, self.v, self.sinks
-        return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+        if not torch.is_grad_enabled():
+            return False
+        has_trained_sinks = self.sinks is not None and self.sinks.requires_grad
+        return self.q.requires_grad or self.k.requires_grad or self.v.requires_grad or has_trained_sinks
 
     @property
     def is_empty(self) -> bool:
-        return self.sequences == 0 or self.q.numel() == 0 or self.k.numel() == 0
+        return self.q.numel() == 0 or self.k.numel() == 0 or (self.queries is not None and self.sequences == 0)
 
     @property
     def longest(self) -> tuple[int, int]:
@@ -119,7 +121,10 @@ class Implementation(Protocol):
 
 def vector_aligned(tensor: Tensor) -> Tensor:
     """`tensor`, or a copy if 16-byte loads cannot read it. torch's GPU kernels misread such a view without an error."""
-    aligned = tensor.stride(-1) == 1 and all(stride % 8 == 0 for stride in tensor.stride()[:-1])
+    *outer_strides, last_stride = tensor.stride()
+    aligned = last_stride == 1
+    for stride in outer_strides:
+        aligned = aligned and stride % 8 == 0
     if aligned and (torch.compiler.is_compiling() or tensor.data_ptr() % 16 == 0):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -57,7 +57,7 @@ def make_options(
         raise ValueError(f"softmax_scale must be positive, not {softmax_scale}.")
     if not softcap >= 0:
         raise ValueError(f"softcap must be positive, or 0 for none, not {softcap}.")
-    window = [as_integer("window_size", side) for side in window_size]
+    window = [side if type(side) is int else as_integer("window_size", side) for side in window_size]
     if len(window) != 2 or min(window) < -1:
         raise ValueError(f"window_size must be two counts of keys, or -1 for an unbounded side, not {window_size}.")
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale)

@@ -5,6 +5,7 @@ import os
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..availability import (
     BackendUnavailableError,
@@ -25,21 +26,25 @@ MAX_TOKENS = 2**29
 HOPPER_MIN_WORK = 2**35
 # On shorter rows cuDNN's backward pass is the faster one.
 HOPPER_MIN_TRAINING_KEYS = 1024
+# On a GPU, SDPA may pick the same flash kernel as `aten_flash`, with the same limit.
+MAX_SDPA_ROWS = aten_flash.MAX_SEQUENCES
+_DETERMINISTIC_VARIABLE = "FLASH_ATTENTION_DETERMINISTIC"
 # On a CPU, padding sequences up to this length into a few buckets costs less than one call for each length.
 CPU_MAX_BUCKETED_LENGTH = 64
 
 
 def attend(args: AttentionArgs, backend: str, need_lse: bool = False) -> tuple[Tensor, Tensor | None]:
     """The output, shaped like q, and if needed the log-sum-exp, `(batch, heads, tokens)`."""
-    if max(args.q.shape[1], args.k.shape[1]) > MAX_TOKENS:
+    if args.q.shape[1] > MAX_TOKENS or args.k.shape[1] > MAX_TOKENS:
         raise ValueError(f"q and k have {args.q.shape[1]} and {args.k.shape[1]} tokens; the limit is {MAX_TOKENS}.")
     # Dropout must take the same route without gradients, since reentrant checkpointing repeats such a pass with them.
-    may_matter = torch.is_grad_enabled() or args.options.dropout_p
+    may_matter = args.needs_gradient or args.options.dropout_p
     if may_matter and (deterministic := _deterministic(args.options)) != args.options.deterministic:
         args = args._replace(options=args.options._replace(deterministic=deterministic))
-    if not need_lse and fits_dense_sdpa(args) and (backend == "torch" or (backend == "auto" and not _beats_sdpa(args))):
+    may_take_sdpa = backend == "torch" or (backend == "auto" and not _beats_sdpa(args))
+    if may_take_sdpa and not need_lse and fits_dense_sdpa(args):
         return sdpa.attend_dense(args.q, args.k, args.v, args.options), None
-    if torch.autograd.forward_ad._current_level >= 0 and not torch.compiler.is_compiling():
+    if forward_ad._current_level >= 0 and not torch.compiler.is_compiling():
         raise NotImplementedError("Flash attention has no forward-mode derivative. Use eager attention for that.")
     if (value_size := args.v.shape[3]) != args.q.shape[3]:  # zeros change neither the scores nor the other channels
         size = max(value_size, args.q.shape[3])
@@ -50,24 +55,21 @@ def attend(args: AttentionArgs, backend: str, need_lse: bool = False) -> tuple[T
         return custom_op.run(args, "torch")
     if backend == "flash_attn":
         return flash_attn.attend(args, need_lse)
-    if backend != "triton" and not is_watched(args.q):
-        lacks_kernel = _lacks_flash_kernel(args.q)
+    if backend == "triton" or torch.compiler.is_compiling():
+        return custom_op.run(args, backend)
+    lacks_kernel = _lacks_flash_kernel(args.q)
+    is_short = backend == "auto" and args.q.is_cpu and max(args.longest) <= CPU_MAX_BUCKETED_LENGTH
+    if (lacks_kernel or is_short) and not is_watched(args.q):
         if lacks_kernel and backend == "auto" and flash_attn.obstacle(args) is None:
             return flash_attn.attend(args, need_lse)
-        is_short = args.q.is_cpu and backend == "auto" and max(args.longest) <= CPU_MAX_BUCKETED_LENGTH
-        if (lacks_kernel or is_short) and not need_lse and _has_only_sdpa_options(args):
+        if not need_lse and _has_only_sdpa_options(args):
             return sdpa.attend_in_buckets(args), None
     return custom_op.run(args, backend)
 
 
 def _lacks_flash_kernel(q: Tensor) -> bool:
     """Whether q is on an accelerator where neither our kernels nor torch's flash kernel take it, as on a T4."""
-    return not q.is_cpu and _has_gpu_obstacle(q.device, q.dtype, int(q.shape[-1]))
-
-
-@torch.compiler.assume_constant_result
-def _has_gpu_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    return gpu_obstacle(device, dtype, head_dim) is not None
+    return not q.is_cpu and gpu_obstacle(q.device, q.dtype, q.shape[3]) is not None
 
 
 def explain(backend: str, traits: Traits) -> tuple[str, str | None]:
@@ -97,7 +99,12 @@ def _deterministic(options: Options) -> bool:
     """Whether the backward must repeat exactly while torch's own kernels have not been told to."""
     if torch.are_deterministic_algorithms_enabled():
         return _torch_only_warns()
-    return options.deterministic or os.environ.get("FLASH_ATTENTION_DETERMINISTIC") == "1"
+    return options.deterministic or os.environ.get(_DETERMINISTIC_VARIABLE) == "1"
+
+
+def is_deterministic_by_default() -> bool:
+    """Whether flash-attn's variable asks for it, or torch's setting, which in its warning mode does not reach SDPA."""
+    return os.environ.get(_DETERMINISTIC_VARIABLE) == "1" or torch.are_deterministic_algorithms_enabled()
 
 
 @torch.compiler.assume_constant_result
@@ -111,7 +118,7 @@ def _has_only_sdpa_options(args: AttentionArgs) -> bool:
 
 def fits_dense_sdpa(args: AttentionArgs) -> bool:
     """Whether SDPA needs no mask here. It then picks the kernel that stock transformers would run, cuDNN included."""
-    if args.queries is not None or args.is_empty or (args.q.is_cuda and args.sequences > aten_flash.MAX_SEQUENCES):
+    if args.queries is not None or args.is_empty or (args.q.is_cuda and args.sequences > MAX_SDPA_ROWS):
         return False
     return _has_only_sdpa_options(args) and sdpa.needs_no_mask(args.options, *args.longest)
 
@@ -119,7 +126,13 @@ def fits_dense_sdpa(args: AttentionArgs) -> bool:
 def _beats_sdpa(args: AttentionArgs) -> bool:
     """The Hopper kernels beat cuDNN on the GPU but cost the host more to launch, so a batch must keep the GPU busy."""
     q, options = args.q, args.options
-    if not q.is_cuda or options.dropout_p or q.shape[1] < 128 or q.numel() * args.k.shape[1] < HOPPER_MIN_WORK:
+    if (
+        args.queries is not None
+        or not q.is_cuda
+        or options.dropout_p
+        or q.shape[1] < 128
+        or q.numel() * args.k.shape[1] < HOPPER_MIN_WORK
+    ):
         return False
     if args.needs_gradient and args.k.shape[1] < HOPPER_MIN_TRAINING_KEYS:
         return False
