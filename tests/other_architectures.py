@@ -13,7 +13,7 @@ LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
 
 def eager_model(model_type, auto_class=AutoModelForCausalLM, **settings):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **SIZES, **TOKENS, **settings)
+    config = AutoConfig.for_model(model_type, **SIZES | TOKENS | settings)
     experts = {"experts_implementation": "eager"} if "num_local_experts" in settings else {}
     return randomized(auto_class.from_config(config, attn_implementation="eager", **experts))
 

@@ -25,7 +25,7 @@ require_two_gpus = unittest.skipUnless(torch.cuda.device_count() > 1, "needs two
 require_triton = unittest.skipUnless(HAS_TRITON, "needs Triton")
 require_bitsandbytes = unittest.skipUnless(importlib.util.find_spec("bitsandbytes"), "needs bitsandbytes")
 require_fp8_kernels = unittest.skipUnless(
-    HAS_TRITON and (not ON_GPU or has_fp8_tensor_cores(DEVICE)), "needs FP8 units"
+    HAS_TRITON and (not ON_GPU or has_fp8_tensor_cores(DEVICE)), "needs FP8 tensor cores"
 )
 require_compressed_tensors = unittest.skipUnless(
     importlib.util.find_spec("compressed_tensors"), "needs compressed-tensors"

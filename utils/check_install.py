@@ -21,6 +21,10 @@ sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_atte
 AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("{SMOLLM2}", **sizes)).save_pretrained("tiny")
 AutoTokenizer.from_pretrained("{SMOLLM2}").save_pretrained("tiny")
 """
+LOAD_WITHOUT_IMPORT = """
+from transformers import AutoModel
+print(AutoModel.from_pretrained("tiny", attn_implementation="flash_attention_2"))
+"""
 ROWS = "--model", "tiny", "--length", "9", "--length", "3"
 # Each command, and what it must print.
 COMMANDS = [
@@ -28,6 +32,7 @@ COMMANDS = [
     (("generate", SMOLLM2, "The capital of France is", "--max-new-tokens", "4"), "Paris"),
     (("quantize", "tiny", "--calibration", ROOT / "LICENSE", "--output", "tiny-fp8"), "KL divergence"),
     (("generate", "tiny-fp8", "Hello", "--max-new-tokens", "2", "--jsonl"), '"new_tokens": 2'),
+    (("run", "env/bin/python", "-c", LOAD_WITHOUT_IMPORT), "LlamaFlashAttention2"),
     (("bench", "attention"), "needs (an NVIDIA|a) GPU"),
     (("bench", "forward", *ROWS, "--repeats", "1"), "speed-up"),
     (("bench", "generate", "--model", "tiny", "--case", "ragged"), "tokens/s"),

@@ -101,6 +101,22 @@ class AnyArchitectureTest(ChecksMixin, unittest.TestCase):
         }
         models.assert_same_as_stock(lambda m: m(**inputs).last_hidden_state)
 
+    @parameterized.expand([(name, side) for name in ("qwen3", "modernbert") for side in ("left", "right")])
+    @require_gpu
+    def test_long_padded_rows_with_gradients(self, name, side):
+        """These are large enough for the Hopper kernels, which are given sequences with no keys or no queries."""
+        if name == "qwen3":
+            eager = others.eager_model(name, **others.DECODER | {"head_dim": 64})
+        else:
+            eager = others.eager_model(name, AutoModel, hidden_size=128, intermediate_size=96, local_attention=128)
+        mask = (torch.arange(400) < torch.tensor([[400], [1], [0], [257], [130]])).long()
+        documents = (mask.flip(1) if side == "left" else mask).tolist()
+        models, input_ids = self.models_of(lambda: eager), random_ids(5, 400)
+        ours = self.check_batch(models, documents, {"attention_mask": documents})[0][tensor(documents) > 0]
+        for outputs in (ours, *(alone(model, input_ids, documents) for model in models[1:])):
+            outputs.float().sin().sum().backward()
+        models.assert_gradients_match()
+
     def test_a_head_size_that_no_kernel_has(self):
         eager = others.eager_model("qwen3", **others.DECODER | {"head_dim": 272})
         self.check_batch(

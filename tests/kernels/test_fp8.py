@@ -74,7 +74,7 @@ class Fp8KernelTest(unittest.TestCase):
             self.assert_rounds_like_torch(from_fp8(*quantize(x, static, **options), torch.float64), exact, static)
 
     def assert_product_matches(self, actual, reference, *operands):
-        """The FP8 units add up in fewer bits than fp32, so plain torch is bf16 here."""
+        """The FP8 tensor cores add up in fewer bits than fp32, so plain torch is bf16 here."""
         plain, exact = (reference(*(it.to(dtype) for it in operands)) for dtype in (torch.bfloat16, torch.float64))
         assert_as_accurate(actual, plain, exact)
 

@@ -57,30 +57,19 @@ def attend_as_sdpa_does(
     for name in _BEYOND_SDPA + _eager_only_parameters(type(module)):
         if kwargs.get(name) is not None:
             return None
-    if (
-        settings_of(module).backend != "auto"
-        or kwargs.get("output_attentions")
-        or kwargs.get("deterministic")
-        or is_deterministic_by_default()
-    ):
+    is_deterministic = kwargs.get("deterministic") or is_deterministic_by_default()
+    if is_deterministic or kwargs.get("output_attentions") or settings_of(module).backend != "auto":
         return None
     has_new_positions = queries > 1 and kwargs.get("position_ids") is not None
     if isinstance(mask, LayerMask):
         metadata = mask.metadata
-        if (
-            metadata.cache_step
-            or metadata.num_unwritten
-            or metadata.key_length > keys
-            or mask.sliding_window is not None
-            or mask.is_causal is not None
-        ):
+        overrides_the_layer = mask.sliding_window is not None or mask.is_causal is not None
+        if overrides_the_layer or metadata.cache_step or metadata.num_unwritten or metadata.key_length > keys:
             return None
         has_new_positions = has_new_positions and metadata.position_ids is None and not metadata.is_final
         if not metadata.is_dense:  # the first layer has left its mask here, if it ran under one
-            bias = (
-                None if is_watched(query) else mask.shared.get((-1, 0 if is_causal else -1, query.dtype, query.device))
-            )
-            if bias is None or bias.shape[3] != keys:
+            bias = mask.shared.get((-1, 0 if is_causal else -1, query.dtype, query.device))
+            if bias is None or bias.shape[3] != keys or is_watched(query):
                 return None
     elif mask is not None:
         return None

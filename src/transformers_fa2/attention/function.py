@@ -39,10 +39,8 @@ def attention_forward(
     if kwargs.get("is_causal") is None:
         kwargs["is_causal"] = getattr(module, "is_causal", True)
     replacement = _replaced_flash_function()
-    if (
-        replacement is None
-        and (output := attend_as_sdpa_does(module, query, key, value, attention_mask, kwargs)) is not None
-    ):
+    output = None if replacement else attend_as_sdpa_does(module, query, key, value, attention_mask, kwargs)
+    if output is not None:
         return output, None
     kwargs["softmax_scale"] = kwargs.pop("scaling", None)
     key, value = update_continuous_cache(module, key, value, kwargs)

@@ -44,10 +44,8 @@ def _offsets_in_place(
     The padding before each document forms two more sequences, one with no keys and one with no queries.
     """
     assert metadata.cu_seqlens_q is not None
-    bounds, places = (
-        metadata.cu_seqlens_q.on_host().unique_consecutive().long(),
-        metadata.real_queries().flatten().nonzero()[:, 0],
-    )
+    bounds = metadata.cu_seqlens_q.on_host().unique_consecutive().long()
+    places = metadata.real_queries().flatten().nonzero()[:, 0]
     starts, ends = places[bounds[:-1]], places[bounds[1:] - 1] + 1
     if not len(places) or not torch.equal(ends - starts, bounds.diff()):
         return None

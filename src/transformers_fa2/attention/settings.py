@@ -35,7 +35,8 @@ def settings_of(module: nn.Module | None) -> Settings:
 
 
 def is_flash(config: PreTrainedConfig) -> bool:
-    return config._attn_implementation_internal in FLASH_NAMES
+    """This is asked several times in each layer, so it goes past the slow `_attn_implementation` property."""
+    return getattr(config, "_attn_implementation_internal", None) in FLASH_NAMES
 
 
 def wants_weights(config: PreTrainedConfig, kwargs: dict[str, Any]) -> bool:

@@ -44,8 +44,8 @@ class Pool:
 class Fp8Pool(Pool):
     """`pages` is `(2, capacity, kv_heads, bytes)`. Each head has its e4m3 codes, then an fp32 scale for each token.
 
-    Keys are `(PAGE_SIZE, head_dim)`, and values the transpose, as the FP8 units take them. They multiply whole pages,
-    so every code is finite, written or not, and a NaN is held by its scale.
+    Keys are `(PAGE_SIZE, head_dim)`, and values the transpose, as the FP8 tensor cores take them. They multiply whole
+    pages, so every code is finite, written or not, and a NaN is held by its scale.
     """
 
     def _new_pages(self, capacity: int) -> Tensor:

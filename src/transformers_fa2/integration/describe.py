@@ -64,9 +64,8 @@ def _attention_lines(owner: Any, module: Any) -> Iterator[str]:
     yield f"{type(owner).__name__}: {type(module).__name__} on {device} in {dtype}, backend={backend!r}"
     if is_attention_replaced():
         yield "  another attention function has been installed; if it calls ours, then:"
-    head_dim = next(
-        filter(None, (getattr(module, name, 0) for name in ("qk_head_dim", "head_dim", "attention_head_size"))), 64
-    )
+    sizes = (getattr(module, name, None) for name in ("qk_head_dim", "head_dim", "attention_head_size"))
+    head_dim = next(filter(None, sizes), 64)
     traits = Traits(device, dtype, head_dim, getattr(module, "num_key_value_groups", 1), packed=False)
     traits = traits._replace(softcap=bool(getattr(module, "attn_logit_softcapping", None)))
     for phase, training in (("prefill", False), ("backward", True)):
@@ -84,11 +83,7 @@ def _family_lines(model: nn.Module, decoder: Decoder, spec: DecoderSpec, attenti
     if linear := next((module for module in decoder.modules() if isinstance(module, Fp8Linear)), None):
         inputs = "a scale for each token" if linear.input_scale is None else "static scales"
         is_fast = has_fp8_tensor_cores(device) and dtype in HALF_TYPES
-        how = (
-            "multiplied on FP8 tensor cores"
-            if is_fast
-            else "expanded for each use, with no FP8 tensor cores for this type"
-        )
+        how = "multiplied on FP8 tensor cores" if is_fast else "expanded for each use, for lack of FP8 tensor cores"
         yield f"  FP8 weights: {how}; inputs have {inputs}"
     if scales := fp8_cache_scales(attention):
         yield "  FP8 cache: " + ("a scale for each token's head" if scales[0] is None else "static scales")

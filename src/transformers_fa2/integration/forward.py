@@ -55,7 +55,7 @@ def describe_inputs(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> A
         return None
     if isinstance(mask, LayerMask):  # a model around this one has made it
         kwargs = kwargs | {"attention_mask": mask.metadata.as_mask()}
-    return describe_forward(inputs, kwargs, _window_sides(spec, config, kwargs)[0])
+    return describe_forward(inputs, kwargs, _window_left(spec, config, kwargs))
 
 
 def _model_inputs(kwargs: dict[str, Any]) -> Tensor:
@@ -71,9 +71,12 @@ def _model_inputs(kwargs: dict[str, Any]) -> Tensor:
     return inputs
 
 
-def _window_sides(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> tuple[int, int]:
-    is_causal = getattr(config, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-    return window_sides(spec.sliding_window(config), is_causal)
+def _is_causal(config: Any, kwargs: dict[str, Any]) -> bool:
+    return getattr(config, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+
+
+def _window_left(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> int:
+    return window_sides(spec.sliding_window(config), _is_causal(config, kwargs))[0]
 
 
 def _wants_hidden_states(config: Any, kwargs: dict[str, Any]) -> bool:
@@ -83,11 +86,8 @@ def _wants_hidden_states(config: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _forward(spec: DecoderSpec, decoder: Decoder, stock: Method, kwargs: dict[str, Any]) -> Any:
-    mask, cache, request = (
-        kwargs.get("attention_mask"),
-        kwargs.get(CACHE),
-        kwargs.pop(HEAD_REQUEST, None) or HeadRequest(),
-    )
+    mask, cache = kwargs.get("attention_mask"), kwargs.get(CACHE)
+    request = kwargs.pop(HEAD_REQUEST, None) or HeadRequest()
     if isinstance(mask, LayerMask) and mask.metadata.is_flat:  # this is a step of the `ModelRunner`
         return stock(**kwargs)
     if getattr(cache, "runner", None) is None:  # otherwise `generate` already swapped the classes for this call
@@ -121,27 +121,23 @@ def _forward_over_pages(
     uses_runner = not needs_stock and runner.obstacles[FastPath.CHUNKED_PREFILL] is None
 
     if uses_runner and is_decode_step:
-        positions = kwargs.get("position_ids")
+        if (positions := kwargs.get("position_ids")) is None:
+            positions = torch.full((1, 1), past, device=inputs.device)
         try:
             with pages.appending(np.ones((rows, 1), dtype=bool), pages.window_left):
-                hidden = runner.decode(
-                    inputs, torch.full((1, 1), past, device=inputs.device) if positions is None else positions
-                )
+                hidden = runner.decode(inputs, positions)
         except ModelChanged:
             return _forward_over_pages(spec, decoder, stock, kwargs, request)
         return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache}), None
 
-    metadata, (left, right) = (
-        request.metadata or describe_inputs(spec, config, kwargs),
-        _window_sides(spec, config, kwargs),
-    )
+    metadata = request.metadata or describe_inputs(spec, config, kwargs)
     if metadata is None or metadata.is_traced:
         with pages.appending(np.ones(inputs.shape[:2], dtype=bool), -1):
             return _run_stock_layers(spec, decoder, stock, kwargs, metadata), metadata
     reads_pages = cache.holds_exactly(metadata.real_tokens()[:, : metadata.past_length])
     real = metadata.real_queries().numpy()
-    with pages.appending(real, left):
-        if uses_runner and reads_pages and right == 0 and not metadata.is_packed:
+    with pages.appending(real, _window_left(spec, config, kwargs)):
+        if uses_runner and reads_pages and _is_causal(config, kwargs) and not metadata.is_packed:
             hidden = runner.prefill(metadata, inputs, request.keep)
             record_history(cache, metadata)
             return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache}), metadata
@@ -177,7 +173,7 @@ def _run_stock_layers(
         kwargs["inputs_embeds"] = embeds
     # Under tracing, the mask over a cache is left to the stock model.
     if metadata is not None and not (metadata.is_traced and cache is not None):
-        is_causal, device = _window_sides(spec, config, kwargs)[1] == 0, _model_device(kwargs)
+        is_causal, device = _is_causal(config, kwargs), _model_inputs(kwargs).device
         kwargs["attention_mask"] = layer_mask(metadata, spec.sliding_window(config), is_causal, device)
         if metadata.is_traced:
             kwargs.pop("cu_seq_lens_q", None)
@@ -187,10 +183,6 @@ def _run_stock_layers(
     if metadata is not None and metadata.token_indices is not None:
         _restore_padding(outputs, metadata)
     return outputs
-
-
-def _model_device(kwargs: dict[str, Any]) -> torch.device:
-    return (kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]).device
 
 
 @torch.compiler.disable

@@ -98,10 +98,8 @@ def _run_own_head(
     changes = {"labels": None, "return_dict": True, HEAD_REQUEST: HeadRequest(metadata, finish=finish)}
     outputs = stock(**kwargs | changes | ({"logits_to_keep": 0} if is_fused else {}))
     if is_fused:
-        scored, results = (
-            outputs.hidden_states[-1],
-            {"logits": None, "hidden_states": outputs.hidden_states[:-1] or None},
-        )
+        scored = outputs.hidden_states[-1]
+        results = {"logits": None, "hidden_states": outputs.hidden_states[:-1] or None}
     elif padded is not None:
         logits = padded.pad(outputs.logits)
         scored, results = standing_for(outputs.logits, logits, padded.pad), {"logits": logits}
@@ -111,10 +109,8 @@ def _run_own_head(
         targets = targets_of(kwargs, scored.shape[:-1] if padded is None else (padded.batch_size, padded.query_length))
         targets = targets if padded is None else padded.unpad(targets)
         inputs = scored.flatten(0, -2), targets.flatten(), ignored_label(kwargs), settings_of(decoder_of(model)).backend
-        total, count = (
-            head_cross_entropy(model.lm_head, *inputs) if is_fused else cross_entropy(*inputs),
-            term_count(kwargs),
-        )
+        total = head_cross_entropy(model.lm_head, *inputs) if is_fused else cross_entropy(*inputs)
+        count = term_count(kwargs)
         results["loss"] = total / (count.to(total.device) if isinstance(count, Tensor) else count)
     outputs = dataclasses.replace(outputs, **results)
     return outputs if (model.config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()

@@ -22,11 +22,8 @@ def flash_capable_modules(model: nn.Module) -> list[tuple[Any, PreTrainedModel]]
 
     def walk(module: nn.Module, owner: Any) -> Iterator[tuple[Any, PreTrainedModel]]:
         owner = module if isinstance(module, PreTrainedModel) else owner
-        if (
-            owner is not None
-            and owner._supports_flash_attn
-            and isinstance(vars(module).get("config"), PreTrainedConfig)
-        ):
+        has_config = isinstance(vars(module).get("config"), PreTrainedConfig)
+        if has_config and owner is not None and owner._supports_flash_attn:
             yield module, owner
         for child in module.children():
             yield from walk(child, owner)
@@ -65,10 +62,8 @@ def patch(
         if not is_flash(module.config):
             module.__dict__[_PREVIOUS_ATTRIBUTE] = module.config._attn_implementation
     for module, _ in modules:
-        if not is_flash(module.config):
-            module.config._attn_implementation_internal = (
-                FLASH_ATTENTION_2  # the property would set the sub-configs too
-            )
+        if not is_flash(module.config):  # the public property would set the sub-configs too
+            module.config._attn_implementation_internal = FLASH_ATTENTION_2
         module.__dict__[SETTINGS_ATTRIBUTE] = settings
         sync_older_class(module)
     sync_classes(model)

@@ -60,7 +60,7 @@ def decode_tile(width: int, pairs: int, alignment: int) -> Tile:
 
 
 def fp8_decode_tile(device: torch.device, width: int, pairs: int) -> Tile:
-    """It visits a page a step. Hopper's matrix units take as few as 8 pairs."""
+    """It visits a page a step. Hopper's tensor cores take as few as 8 pairs."""
     return Tile(8 if pairs <= 8 and is_hopper(device) else 16, 64, 4, 3 if width <= 128 else 2)
 
 

@@ -32,8 +32,10 @@ def resolve(pointer, element_type: tl.constexpr):
 
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     """Launch on the device of the first argument."""
-    with torch.cuda.device_of(first):
-        kernel[grid](first, *args, **kwargs, enable_fp_fusion=True)
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device_of(first):
+            return launch(kernel, grid, first, *args, **kwargs)
+    kernel[grid](first, *args, **kwargs, enable_fp_fusion=True)
 
 
 def launch_with_pdl(

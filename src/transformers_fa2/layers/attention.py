@@ -92,11 +92,8 @@ class FlashAttention2(StandIn):
         if not (self.may_stand_in() and has_stock_rope(self.stock_class)):
             return None
         kwargs = as_keywords(self._parameter_names, args, kwargs)
-        hidden_states, rotary, backend = (
-            kwargs.pop("hidden_states"),
-            kwargs.pop("position_embeddings"),
-            settings_of(self).backend,
-        )
+        hidden_states, rotary = kwargs.pop("hidden_states"), kwargs.pop("position_embeddings")
+        backend = settings_of(self).backend
         projected = (call_linear(getattr(self, name), hidden_states, backend) for name in self.spec.qkv_projections)
         query, key, value = self.split_heads(*projected)
         query, key = apply_rotary(self.normalize_heads(query, key), rotary[0], rotary[1], backend)

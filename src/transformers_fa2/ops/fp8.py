@@ -53,7 +53,7 @@ def fits_fp8_tensor_cores(weight: Tensor, dtype: torch.dtype) -> bool:
 def multiply(
     x: tuple[Tensor, Tensor], weight: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """A linear layer on the codes and scales of `(tokens, inputs)`. Without FP8 units, the weight is expanded."""
+    """A linear layer on the codes and scales of `(tokens, inputs)`. Without FP8 tensor cores, it expands the weight."""
     codes, scales = x
     bias = None if bias is None else bias.to(dtype)
     if fits_fp8_tensor_cores(weight, dtype) and len(codes):

@@ -141,9 +141,8 @@ class ModelRunner:
             joined = upload(torch.from_numpy(np.concatenate(parts)), weight.device)
             row_index, column_index, kept_index, target_index = joined.split(list(map(len, parts)))
             chunk_positions = positions[row, column]
-            if (
-                self._has_dynamic_rope
-            ):  # its frequencies follow the highest position, so each chunk is shown the batch's
+            if self._has_dynamic_rope:
+                # Its frequencies follow the highest position, so each chunk is shown the batch's.
                 chunk_positions = np.append(chunk_positions, positions.max())
             position_ids = upload(torch.from_numpy(chunk_positions), weight.device)
             metadata = AttentionMetadata.for_cache_step(self.cache.advance(counts))

@@ -75,9 +75,8 @@ def decide(
             obstacle = _why_not_chunked(decoder, spec, modules)
         elif path is FastPath.FUSED_DECODER:
             obstacle = decision[FastPath.CHUNKED_PREFILL] or _why_not_fused(decoder, spec, modules, cache_dtype)
-            if obstacle and has_dynamic_rope(
-                decoder.config
-            ):  # stock's layers would give each chunk its own frequencies
+            if obstacle and has_dynamic_rope(decoder.config):
+                # Stock's layers would give each chunk its own frequencies.
                 decision[FastPath.CHUNKED_PREFILL] = obstacle
         else:
             obstacle = decision[FastPath.FUSED_DECODER] or _why_no_graphs(decoder, modules)

@@ -53,7 +53,7 @@ def fp8_rows(
     if peers:
         rows += timed(Contender("ours, FP8, flash attention off", most_tokens=peer_tokens), "long-batch")
         if not has_fp8_tensor_cores(device) or not importlib.util.find_spec("compressed_tensors"):
-            rows.append({"contender": STOCK, "note": "needs FP8 units and the compressed-tensors package"})
+            rows.append({"contender": STOCK, "note": "needs FP8 tensor cores and the compressed-tensors package"})
         else:
             with tempfile.TemporaryDirectory() as folder:
                 # Stock would round its 16-bit cache, and save nothing by it.

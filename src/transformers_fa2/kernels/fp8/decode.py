@@ -1,4 +1,4 @@
-"""Flash decoding over FP8 pages. Both products run on the FP8 units, so no cached element is converted."""
+"""Flash decoding over FP8 pages. Both products run on the FP8 tensor cores, so no cached element is converted."""
 
 import torch
 import triton
@@ -55,7 +55,7 @@ def fp8_decode_kernel(
     """Programs divide the work as in `decode_kernel`, and visit a page a step. Every code in a pool is finite.
 
     A value's scale joins its weight. Each page's weights are rounded against that page's largest, so that many small
-    ones do not vanish beside an earlier large one, and its product is added up in fp32, outside the matrix units.
+    ones do not vanish beside an earlier large one, and its product is added up in fp32, outside the tensor cores.
     """
     row, split, kv_head, query, head = own_pairs(splits, KV_HEADS, GROUP, ROWS)
     channels, steps = tl.arange(0, WIDTH), tl.arange(0, PAGE)

@@ -1,4 +1,4 @@
-"""What comes before and after a product on the FP8 units."""
+"""What comes before and after a product on the FP8 tensor cores."""
 
 import torch
 import triton

@@ -2,7 +2,7 @@
 
 A persistent block has a scheduler warp, a loader warp, and two warpgroups that each own 64 of a tile's queries
 and share its keys. In one step a warpgroup multiplies its queries by block `j` of the keys and the weights of block
-`j - 1` by their values, then takes the softmax while the other warpgroup has the matrix units. The steps run on from
+`j - 1` by their values, then takes the softmax while the other warpgroup has the tensor cores. The steps run on from
 one tile into the next.
 
 Each ring of buffers has a `full` barrier a slot, which TMA signals, and a gate, at which its readers let the loader in.
@@ -158,7 +158,7 @@ def _start_scores(rings, turn, use, INDEX: gl.constexpr, WIDTHS: gl.constexpr):
 
 @gluon.jit
 def _multiply(rings, turn, use, weights, outs, has_keys, INDEX: gl.constexpr, WIDTHS: gl.constexpr):
-    """One turn at the matrix units: the scores of block `use + 1`, and the weights of block `use` by their values."""
+    """One turn at the tensor cores: the scores of block `use + 1`, and the weights of block `use` by their values."""
     v_buffers, v_full = rings[2]
     pass_gate(TURN_GATES + INDEX, BOTH_WARPGROUPS)
     scores = _start_scores(rings, turn, use + 1, INDEX, WIDTHS)
