@@ -18,6 +18,8 @@
     title: Benchmarks
 - title: Models
   sections:
+  - local: architectures
+    title: Architectures
   - local: model_doc/llama
     title: Llama
   - local: model_doc/mistral

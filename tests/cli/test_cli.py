@@ -7,6 +7,7 @@ import sys
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
 from parameterized import parameterized
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -17,6 +18,7 @@ from tests.model_tester import VOCAB_SIZE, tensor
 from tests.models.persimmon import test_modeling_persimmon
 from tests.testing_utils import ON_GPU
 from transformers_fa2.cli import app
+from transformers_fa2.cli.bench.architectures import CASES, Case
 from transformers_fa2.cli.prompts import Format, parse_prompts
 
 PROMPTS = ["w5 w6 w7 w8", "w9"]
@@ -178,6 +180,17 @@ class CommandTest(TinyModelFolder, unittest.TestCase):
         run("bench", "generate", "--model", self.folder, "--case", "ragged", "--json", path)
         (rows,) = json.loads(path.read_text())["tables"].values()
         self.assertEqual([(row["contender"], row["step, ms"] > 0) for row in rows], [("ours", True), ("sdpa", True)])
+
+    def test_the_benchmark_of_other_architectures(self):
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        tiny, path = Case("bert", 2, 16, is_ragged=True, checkpoints=True, settings=sizes), self.folder / "results.json"
+        with mock.patch.dict(CASES, tiny=tiny):
+            run("bench", "architectures", "--case", "tiny", "--json", path)
+        (rows,) = json.loads(path.read_text())["tables"].values()
+        self.assertEqual(len(rows), 3)
+        for row in rows:
+            self.assertAlmostEqual(row["speed-up"], row["sdpa, ms"] / row["ours, ms"])
+        self.assert_one_line(run("bench", "architectures", "--case", "tiny"), "unknown case tiny")
 
 
 class PromptFileTest(unittest.TestCase):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import logging
@@ -49,16 +50,18 @@ def attend_as_sdpa_does(
 
     Such a call would end in SDPA anyway. It waits for the host and not for the device, so every step on the way counts.
     """
-    queries, keys, is_causal, bias = query.shape[2], key.shape[2], kwargs["is_causal"], None
+    (rows, heads, queries, head_dim), (_, kv_heads, keys, _) = query.shape, key.shape
+    is_causal, dropout, bias = kwargs["is_causal"], kwargs.get("dropout") or 0.0, None
     if not (query.dtype in HALF_TYPES and query.dtype == key.dtype == value.dtype) or is_transformed():
         return None
-    if query.numel() * keys >= HOPPER_MIN_WORK or query.shape[0] > MAX_SDPA_ROWS:
+    if rows * heads * queries * head_dim * keys >= HOPPER_MIN_WORK or rows > MAX_SDPA_ROWS:
         return None
     for name in _BEYOND_SDPA + _eager_only_parameters(type(module)):
         if kwargs.get(name) is not None:
             return None
-    is_deterministic = kwargs.get("deterministic") or is_deterministic_by_default()
-    if is_deterministic or kwargs.get("output_attentions") or settings_of(module).backend != "auto":
+    if kwargs.get("output_attentions") or settings_of(module).backend != "auto":
+        return None
+    if (dropout or torch.is_grad_enabled()) and (kwargs.get("deterministic") or is_deterministic_by_default()):
         return None
     has_new_positions = queries > 1 and kwargs.get("position_ids") is not None
     if isinstance(mask, LayerMask):
@@ -75,8 +78,11 @@ def attend_as_sdpa_does(
         return None
     if has_new_positions or (bias is None and is_causal and queries not in (1, keys)) or not (queries and keys):
         return None
-    layer, dropout = _Layer(query.shape[1] // key.shape[1]), kwargs.get("dropout") or 0.0
-    return sdpa_attention_forward(layer, query, key, value, bias, dropout, kwargs.get("scaling"), is_causal)[0]
+    scale, is_causal = kwargs.get("scaling"), bool(is_causal and bias is None and queries > 1)
+    if heads != kv_heads:  # stock's function knows which of SDPA's kernels take grouped heads
+        return sdpa_attention_forward(_Layer(heads // kv_heads), query, key, value, bias, dropout, scale, is_causal)[0]
+    output = F.scaled_dot_product_attention(query, key, value, bias, dropout, is_causal, scale=scale)
+    return output.transpose(1, 2).contiguous()
 
 
 def eager_options_of(module: nn.Module | None, mask: Tensor | None, kwargs: dict[str, Any]) -> dict[str, Any]:

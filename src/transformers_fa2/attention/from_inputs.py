@@ -107,7 +107,8 @@ def _describe_on_host(
 
     metadata = AttentionMetadata(*shape, past, None if mask is None or mask.all() else mask != 0, positions)
     real, is_numbered = metadata.real_queries(), mask is not None and _has_several_numbers(mask)
-    if is_numbered or positions is not None or offsets is not None:
+    may_restart = positions is not None and not (positions[:, 1:] > positions[:, :-1].clamp(min=0)).all()
+    if is_numbered or may_restart or offsets is not None:
         documents = number_documents(real, mask if is_numbered and not past else None, positions, offsets)
         trailing_empty_rows = int((real.any(1).flip(0).cumsum(0) == 0).sum())
         lengths = documents[real].bincount(minlength=int(documents.max()) + 1 + trailing_empty_rows)

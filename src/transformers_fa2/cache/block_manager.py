@@ -93,11 +93,8 @@ class BlockManager:
             raise ValueError("The cache has let go of tokens that this model still attends to.")
         if not rows.columns:
             self.table, self.recorded = BlockTable(count), None if self.recorded is None else rows.lengths
-        self.window_left, self.new_columns, self._decoded = (
-            window_left,
-            real,
-            self._decoded + 1 if real.shape[1] == 1 else 0,
-        )
+        self.window_left, self.new_columns = window_left, real
+        self._decoded = self._decoded + 1 if real.shape[1] == 1 else 0
         self.before, self.rows = rows, rows.with_columns(real)
         self.unwritten, self.step = set(range(len(self.pools))), None
 
@@ -126,9 +123,12 @@ class BlockManager:
             first = np.maximum(first, (newest - self.window_left - SLACK) // PAGE_SIZE * PAGE_SIZE)
         if self.table.may_share or (pages_for(after) > pages_for(before)).any():  # few decode steps start a page
             self._give_pages(self.table.lacking(np.maximum(before, first), after), after)
-        self.rows = replace(self.rows, lengths=after, first=first)
+        self.rows = Rows(after, first, self.rows.padded, self.rows.columns)
         rows, tokens = token_ranges(before, after)
-        return CacheStep(self, before, counts, np.where(tokens >= first[rows], self.table.slots(rows, tokens), -1))
+        slots = self.table.slots(rows, tokens)
+        if self.window_left >= 0:
+            slots[tokens < first[rows]] = -1
+        return CacheStep(self, before, counts, slots)
 
     def roll_back(self) -> None:
         self.unwritten, self.step = set(), None

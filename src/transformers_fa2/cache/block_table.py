@@ -20,7 +20,7 @@ def pages_for(tokens: Counts) -> Counts:
 def token_ranges(begin: Counts, end: Counts) -> tuple[Counts, Counts]:
     """The row and the index of each token from `begin[row]` to `end[row]`, row by row."""
     counts = end - begin
-    rows = np.repeat(np.arange(len(counts)), counts)
+    rows = np.arange(len(counts)).repeat(counts)
     return rows, np.arange(len(rows)) + (end - counts.cumsum())[rows]
 
 

@@ -110,7 +110,7 @@ class FlashCache(Cache):
         max_batch_size: The most rows, beams included.
         max_cache_len: The most real tokens in a row. With both limits the memory is allocated once, by the first
             forward pass. Otherwise it grows with the tokens.
-        dtype: The type to block_manager, which may be `torch.float8_e4m3fn`. By default it is that for a model that was
+        dtype: The type to store, which may be `torch.float8_e4m3fn`. By default it is that for a model that was
             quantized with its cache, and else the type of the model's keys.
     """
 

@@ -23,10 +23,8 @@ def changes() -> Iterator[Change]:
 
 def _resolve_config(stock: Method, kwargs: dict[str, Any]) -> ContinuousBatchingConfig:
     if is_flash(kwargs["config"].get_text_config()):
-        kwargs["cb_config"] = copy.copy(kwargs["cb_config"])
-        kwargs[
-            "cb_config"
-        ].max_blocks_per_request = 0  # this turns the block tables off, which our function does not read
+        config = kwargs["cb_config"] = copy.copy(kwargs["cb_config"])
+        config.max_blocks_per_request = 0  # this turns the block tables off, which our function does not read
     return stock(**kwargs)
 
 
@@ -44,11 +42,8 @@ def _choose_graphs(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]
     """Only the fused GPU kernels leave the offsets on the device, as a CUDA graph needs."""
     head_dim = max(getattr(module, "qk_head_dim", None) or getattr(module, "head_dim", 0) for module in model.modules())
     has_softcap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    if (
-        has_softcap
-        or gpu_obstacle(model.device, model.dtype, head_dim)
-        or settings_of(model.base_model).backend == "flash_attn"
-    ):
+    lacks_kernel = has_softcap or gpu_obstacle(model.device, model.dtype, head_dim)
+    if lacks_kernel or settings_of(model.base_model).backend == "flash_attn":
         config = copy.copy(kwargs.get("continuous_batching_config") or ContinuousBatchingConfig())
         config.use_cuda_graph = False
         kwargs["continuous_batching_config"] = config

@@ -83,12 +83,10 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
         cache = kwargs[CACHE] = FlashCache(model.config)
         if config.is_assistant:
             cache.activate_past_recording()
-    elif (
-        isinstance(cache, FlashCache)
-        and 0 < cache.batch_size < len(input_ids)
-        and not len(input_ids) % cache.batch_size
-    ):
-        cache.batch_repeat_interleave(len(input_ids) // cache.batch_size)
+    elif isinstance(cache, FlashCache) and cache.batch_size:
+        copies, remainder = divmod(len(input_ids), cache.batch_size)
+        if copies > 1 and not remainder:  # for beams, or for several sequences a prompt
+            cache.batch_repeat_interleave(copies)
 
     prompt_width = (input_ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
     mask = kwargs.get("attention_mask")

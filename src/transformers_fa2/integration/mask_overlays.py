@@ -20,7 +20,7 @@ BRANCHING = ("esmc", "kosmos2_5", "pixtral", "unlimited_ocr")
 def lift_refusal(file: Any) -> Iterator[Change]:
     for cls in vars(file).values():
         if isinstance(cls, type) and issubclass(cls, PreTrainedModel) and cls.__module__ == file.__name__:
-            if vars(cls).get("_supports_flash_attn") is False and cls._supports_sdpa:
+            if vars(cls).get("_supports_flash_attn") is False and cls._supports_sdpa:  # type: ignore[attr-defined]
                 yield Change(cls, "_supports_flash_attn", True)
             if "_check_and_adjust_attn_implementation" in vars(cls):
                 yield wrap(cls, "_check_and_adjust_attn_implementation", accept_flash_attention)

@@ -102,12 +102,10 @@ def _children(module: nn.Module, names: Sequence[str]) -> list[Any]:
 def _fitting_parameters(module: Any, x: Tensor) -> Linear | None:
     """The kernels check no shape, so a module that does not fit its input is called, and torch raises."""
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
-    if type(weight) is not nn.Parameter or weight.dtype != x.dtype or weight.device != x.device:
+    if weight is None or type(weight) is not nn.Parameter or weight.dtype != x.dtype or weight.device != x.device:
         return None
-    fits = (
-        weight.is_contiguous() and weight.shape[-1] == x.shape[-1] and (bias is None or bias.shape == weight.shape[:1])
-    )
-    return Linear(weight, bias) if fits else None
+    shapes_fit = weight.shape[-1] == x.shape[-1] and (bias is None or bias.shape == weight.shape[:1])
+    return Linear(weight, bias) if shapes_fit and weight.is_contiguous() else None
 
 
 def _as_norm(module: Any, x: Tensor) -> Norm | None:

@@ -13,14 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.function import is_attention_replaced
-from ..attention.settings import has_dynamic_rope
+from ..attention.settings import SETTINGS_ATTRIBUTE, has_dynamic_rope
 from ..layers.spec import Decoder
+from ..layers.stand_in import CONFIG_ATTRIBUTE
 from ..layers.user_code import LIBRARIES, VERDICT_ATTRIBUTE, Obstacle, global_hooks
 
 GRAPHS_ATTRIBUTE = "_fa2_graphs"
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
-# `decide` looks at the hooks and at `training`, and a step's own key holds what it takes from the config.
-_PASSED_OVER = frozenset({*vars(nn.Module()), "config", VERDICT_ATTRIBUTE, GRAPHS_ATTRIBUTE})
+# `decide` looks at the hooks, the settings and `training`, and a step's own key holds what it takes from the config.
+_PASSED_OVER = frozenset(
+    {*vars(nn.Module()), "config", CONFIG_ATTRIBUTE, SETTINGS_ATTRIBUTE, VERDICT_ATTRIBUTE, GRAPHS_ATTRIBUTE}
+)
 _REGISTRIES = operator.itemgetter("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 
 
@@ -72,19 +75,16 @@ class GraphKey:
             return
         state = vars(module)
         self._modules.append(module)
-        # Most values are scalars or tensors, and need no call each.
-        attributes = [item for item in state.items() if item[0] not in _PASSED_OVER]
-        self.facts += [item for item in attributes if type(item[1]) in _SCALARS]
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             self.facts += name, tensor is None
             if tensor is not None:
                 self._tensors.append(tensor)
-        for name, value in [item for item in attributes if type(item[1]) not in _SCALARS]:
+        for name in itertools.filterfalse(_PASSED_OVER.__contains__, state):
             self.facts.append(name)
-            if not self._add_value(value) and self.obstacle is None:
+            if not self._add_value(value := state[name]) and self.obstacle is None:
                 self.obstacle = Obstacle(
                     f"{path}.{name} holds a {type(value).__name__}, whose changes a graph would miss",
-                    "BlockManager a number or a tensor on the GPU there, or delete the attribute.",
+                    "Store a number or a tensor on the GPU there, or delete the attribute.",
                 )
         for name, child in module._modules.items():
             self._add_module(f"{path}.{name}", child)

@@ -157,7 +157,10 @@ class ModelRunner:
         rows, device = inputs.shape[0], self.decoder.embed_tokens.weight.device
         metadata = AttentionMetadata.for_cache_step(self.cache.advance(np.ones(rows, dtype=np.int64)))
         self.cache.unwritten.clear()
-        return self.step(inputs.to(device).squeeze(1), positions.to(device).squeeze(1).expand(rows), metadata)[:, None]
+        # A small model's step waits for the host, where even a call that changes nothing counts.
+        if inputs.device != device or positions.device != device or positions.shape[0] != rows:
+            inputs, positions = inputs.to(device), positions.to(device).expand(rows, 1)
+        return self.step(inputs.squeeze(1), positions.squeeze(1), metadata).unsqueeze(1)
 
     def step(self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         """The last hidden states for `(tokens,)` ids or `(tokens, hidden_size)` embeddings, which are appended."""
@@ -174,8 +177,8 @@ class ModelRunner:
         if self._most_kv_heads is None or not self.cache.before.columns:
             self._allocate_pages()
         rows = len(step.counts)
-        is_one_token_a_row = self.cache.before.columns and (step.counts == 1).all()
-        if is_one_token_a_row and self._will_replay(rows) and self._current_key().obstacle is None:
+        is_decode_step = self.cache.before.columns and len(step.slot_mapping) == rows == np.count_nonzero(step.counts)
+        if is_decode_step and self._will_replay(rows) and self._current_key().obstacle is None:
             return self._replay(step, tokens, positions)
         tables = KernelTables(len(self.cache.pools), rows, len(tokens), tokens.device)
         tables.load(step)

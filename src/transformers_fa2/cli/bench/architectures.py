@@ -27,6 +27,8 @@ WHISPER_SMALL = {"d_model": 768} | {
     for name, size in (("layers", 12), ("attention_heads", 12), ("ffn_dim", 3072))
 }
 NEW_TOKENS = 16
+# A short pass is bound by the host, and noisy, so it is repeated for about this long.
+MIN_SECONDS, MAX_REPEATS = 1.5, 60
 
 
 class Case(NamedTuple):
@@ -114,18 +116,19 @@ def _compare(model: Any, work: Work, repeats: int) -> Row:
     row: Row = {f"{name}, ms": "out of memory" for name in switches}
     for name in list(switches):
         try:
-            clock(switches[name])  # to warm up
+            clock(switches[name])  # to compile, and to see whether it fits
         except torch.OutOfMemoryError:
             del switches[name]
     release()
-    seconds = taking_turns(switches, clock, repeats)
+    fastest = min(map(clock, switches.values()), default=MIN_SECONDS)  # this also warms the allocator up again
+    seconds = taking_turns(switches, clock, max(repeats, min(int(MIN_SECONDS / fastest), MAX_REPEATS)))
     row |= {f"{name}, ms": value * 1e3 for name, value in seconds.items()}
     return row | ({"speed-up": seconds["sdpa"] / seconds["ours"]} if len(seconds) == 2 else {})
 
 
 def architectures(
     names: Annotated[list[str] | None, typer.Option("--case", help=f"By default all: {', '.join(CASES)}.")] = None,
-    repeats: Annotated[int, typer.Option(min=1)] = 9,
+    repeats: Annotated[int, typer.Option(min=1, help="At least this many. Short passes get more.")] = 4,
     dtype: DataType = DataType.auto,
     json_path: JsonOption = None,
 ) -> None:
