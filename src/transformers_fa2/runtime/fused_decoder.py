@@ -102,7 +102,7 @@ def _children(module: nn.Module, names: Sequence[str]) -> list[Any]:
 def _fitting_parameters(module: Any, x: Tensor) -> Linear | None:
     """The kernels check no shape, so a module that does not fit its input is called, and torch raises."""
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
-    if weight is None or type(weight) is not nn.Parameter or weight.dtype != x.dtype or weight.device != x.device:
+    if type(weight) is not nn.Parameter or weight.dtype != x.dtype or weight.device != x.device:
         return None
     shapes_fit = weight.shape[-1] == x.shape[-1] and (bias is None or bias.shape == weight.shape[:1])
     return Linear(weight, bias) if shapes_fit and weight.is_contiguous() else None
@@ -125,7 +125,7 @@ def _as_linears(modules: list[Any], x: Tensor) -> list[Linear]:
             return []
         if type(module) is Fp8Linear and (has_fp8_tensor_cores(x.device) or x.is_cpu):
             weight, bias, scales = module._parameters["weight"], module._parameters["bias"], module._buffers
-            linears.append(Linear(weight, bias, scales["weight_scale"], scales["input_scale"]))
+            linears.append(Linear(weight, bias, scales["weight_scale"], scales["input_scale"]))  # type: ignore[arg-type]
         elif type(module) is nn.Linear and (linear := _fitting_parameters(module, x)):
             linears.append(linear)
         else:
