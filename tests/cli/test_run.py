@@ -115,7 +115,9 @@ class BootstrapTest(ProgramFolder, unittest.TestCase):
     def test_the_environments_sitecustomize_runs(self):
         (site_packages,) = self.folder.glob("env/lib/*/site-packages")
         self.write(site_packages / "sitecustomize.py", "print('customized')")
-        self.assertEqual(self.output_of(self.python, "-c", "pass"), "customized\n")
+        program = self.python, "-c", "import sitecustomize; print(sitecustomize.__file__)"
+        # Debian's Python has a `sitecustomize` of its own, which comes before the environment's.
+        self.assertEqual(self.output_of(*program), self.launch(*program, launcher=[]).stdout)
 
     def test_a_broken_sitecustomize_is_reported_as_usual_and_does_not_prevent_activation(self):
         self.write("sitecustomize.py", "import no_such_module")

@@ -98,21 +98,15 @@ class NoFlashKernelTest(unittest.TestCase):
         options = [{"causal": True}, {}, {"window_size": (2, 1)}][seed % 3]
         states = random_states([sum(q_lengths)], [sum(k_lengths)], torch.float32)
         with mock.patch.object(sdpa, "attend_in_buckets", wraps=sdpa.attend_in_buckets) as in_buckets:
-            results = with_gradients(
-                lambda *qkv: varlen(*qkv, lengths=(q_lengths, k_lengths), **options, backend="torch"), *states
-            )
+            results = with_gradients(lambda *qkv: varlen(*qkv, lengths=(q_lengths, k_lengths), **options), *states)
         in_buckets.assert_called_once()
         assert_matches(results, lambda *qkv: packed_reference(*qkv, q_lengths, k_lengths, **options)[0], *states)
 
     def test_the_work_follows_the_real_tokens_in_few_calls(self):
         lengths = [500, *range(1, 41), *[2] * 200]
         with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as calls:
-            varlen(
-                *random_states([sum(lengths)], [sum(lengths)], torch.float32)[:3],
-                lengths=[lengths] * 2,
-                backend="torch",
-            )
-        self.assertLessEqual(calls.call_count, 4)
+            varlen(*random_states([sum(lengths)], [sum(lengths)], torch.float32)[:3], lengths=[lengths] * 2)
+        self.assertIn(calls.call_count, range(1, 5))
         self.assertLessEqual(sum(call.args[0][:, 0, :, 0].numel() for call in calls.call_args_list), 2 * sum(lengths))
 
     def test_auto_takes_flash_attn_where_that_works(self):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..availability import (
+    HALF_TYPES,
     BackendUnavailableError,
     flash_attn_obstacle,
     gpu_obstacle,
@@ -57,7 +58,8 @@ def attend(args: AttentionArgs, backend: str, need_lse: bool = False) -> tuple[T
         return flash_attn.attend(args, need_lse)
     if backend == "triton" or torch.compiler.is_compiling():
         return custom_op.run(args, backend)
-    lacks_kernel = _lacks_flash_kernel(args.q)
+    # SDPA's fused fp32 kernel is less exact than plain products, so in that type only `auto` trades them for its speed.
+    lacks_kernel = _lacks_flash_kernel(args.q) and (backend == "auto" or args.q.dtype in HALF_TYPES)
     is_short = backend == "auto" and args.q.is_cpu and max(args.longest) <= CPU_MAX_BUCKETED_LENGTH
     if (lacks_kernel or is_short) and not is_watched(args.q):
         if lacks_kernel and backend == "auto" and flash_attn.obstacle(args) is None:
@@ -90,7 +92,7 @@ def explain(backend: str, traits: Traits) -> tuple[str, str | None]:
     if traits.device.type != "cpu" and gpu_obstacle(traits.device, traits.dtype, traits.head_dim):
         if backend == "auto" and not flash_attn_obstacle(traits.device, traits.dtype, traits.head_dim):
             return "flash_attn (the flash-attn package)", choice.why_not_triton
-        if not traits.softcap:
+        if not traits.softcap and (backend == "auto" or traits.dtype in HALF_TYPES):
             return "torch (scaled_dot_product_attention on documents of similar length)", choice.why_not_triton
     return f"{choice.backend} ({choice.summary})", choice.why_not_triton
 
