@@ -3,6 +3,8 @@
 from unittest import mock
 
 import pytest
+import transformers
+from packaging import version
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
@@ -45,11 +47,15 @@ SAMPLE = {
     "qwen2_vl": "text and packed images",
     "qwen2_5_vl": "text and packed images",  # windows in the tower
 }
+# In transformers 5.17 the first declares no flash attention, and stock's flash class for the second fails with a cache.
+NEED_A_NEW_RELEASE = ("aimv2_text_model", "bark/BarkSemanticConfig")
 
 
 @pytest.mark.parametrize("backend", [None, "torch"])  # batches this small run under a mask unless a back end is named
 @pytest.mark.parametrize("name", SAMPLE)
 def test_matches_eager(name, backend):
+    if name in NEED_A_NEW_RELEASE and version.parse(transformers.__version__) < version.parse("5.27"):
+        pytest.skip("needs transformers 5.27")
     outcome = compare(name, backend=backend)
     assert outcome.status == PASSED, outcome.error
     assert outcome.inputs == SAMPLE[name]
