@@ -56,13 +56,13 @@ def on_our_attention(test):
 
     @functools.wraps(test)
     def checked(self):
-        attend, calls = function._attend, []
+        attend, calls = function.attend_as_sdpa_does, []  # every call of `attention_forward` tries this first
 
         def recorded(module, *args):
             calls.append(module.layer_idx)
             return attend(module, *args)
 
-        with mock.patch.object(function, "_attend", recorded):
+        with mock.patch.object(function, "attend_as_sdpa_does", recorded):
             test(self)
         assert calls, "transformers_fa2's attention never ran"
 
