@@ -12,9 +12,23 @@ with naming_the_supported_range():
     from .cache import FlashCache
     from .integration import describe, install, patch, unpatch
     from .ops.attention import flash_attn_func, flash_attn_varlen_func
+    from .ops.attention.packed import (
+        flash_attn_kvpacked_func,
+        flash_attn_qkvpacked_func,
+        flash_attn_varlen_kvpacked_func,
+        flash_attn_varlen_qkvpacked_func,
+    )
     from .ops.availability import BackendUnavailableError
     from .ops.kvcache import flash_attn_with_kvcache
-    from .ops.padding import pad_input, unpad_input
+    from .ops.padding import (
+        index_first_axis,
+        index_first_axis_residual,
+        index_put_first_axis,
+        pad_input,
+        unpad_input,
+        unpad_input_for_concatenated_sequences,
+    )
+    from .ops.rotary import apply_rotary_emb
 
     install()
     del install
@@ -33,14 +47,23 @@ __all__ = [
     "MistralFlashAttention2",
     "PersimmonFlashAttention2",
     "PhiFlashAttention2",
+    "apply_rotary_emb",
     "describe",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fp8",
+    "index_first_axis",
+    "index_first_axis_residual",
+    "index_put_first_axis",
     "pad_input",
     "patch",
     "unpad_input",
+    "unpad_input_for_concatenated_sequences",
     "unpatch",
 ]
 
