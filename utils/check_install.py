@@ -1,7 +1,8 @@
 """Install the package as a user would, in fresh environments outside the checkout, and run what the README promises.
 
 The argument is the torch to pin. The wheel gets that one. So does the sdist, without Triton, as on macOS and Windows.
-The install from the git URL, which takes the last commit, gets the newest torch that the package allows.
+The install from the git URL, which takes the last commit, gets the newest torch that the package allows. The
+three environments are checked side by side.
 """
 
 import os
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -45,6 +47,7 @@ def run(*command, folder, expected="", may_fail=False):
     dropped = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"
     environment = {name: value for name, value in os.environ.items() if name not in dropped}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONUTF8": "1"}
+    environment["OMP_NUM_THREADS"] = "1"  # the environments share the cores, and torch's threads spin while they wait
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, encoding="utf-8")
     output = result.stdout + result.stderr
     if (result.returncode and not may_fail) or not re.search(expected, output):
@@ -78,11 +81,13 @@ def check(requirement, torch, has_triton):
 
 
 def main(torch):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        checks = [pool.submit(check, f"git+{ROOT.as_uri()}", None, has_triton=True)]
         run(sys.executable, "-m", "build", "--outdir", folder, ROOT, folder=folder)
-        check(next(Path(folder).glob("*.whl")).as_uri(), torch, has_triton=True)
-        check(next(Path(folder).glob("*.tar.gz")).as_uri(), torch, has_triton=False)
-    check(f"git+{ROOT.as_uri()}", None, has_triton=True)
+        checks.append(pool.submit(check, next(Path(folder).glob("*.whl")).as_uri(), torch, has_triton=True))
+        checks.append(pool.submit(check, next(Path(folder).glob("*.tar.gz")).as_uri(), torch, has_triton=False))
+        for future in checks:
+            future.result()  # this raises what the check has raised
 
 
 if __name__ == "__main__":
