@@ -11,6 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaModel
 
 # The keyword, and the output field, that holds the cache: `past_key_values` in 5.17 and `cache` in 5.27.
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+_PAGED_UPDATE_TAKES_KWARGS = "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
 
 
 def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
@@ -54,7 +55,7 @@ def update_continuous_cache(module: Any, key: Tensor, value: Tensor, kwargs: dic
     if not is_continuous_batching(kwargs):
         return key, value
     cache = kwargs.pop("cache")
-    if "kwargs" in inspect.signature(cache.update).parameters:
+    if _PAGED_UPDATE_TAKES_KWARGS:
         key, value = cache.update(key, value, module.layer_idx, kwargs=kwargs)
     else:
         cached = cache.update(key, value, module.layer_idx, kwargs["read_index"], kwargs["write_index"])
