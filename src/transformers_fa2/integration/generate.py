@@ -97,10 +97,9 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
     if past and mask is None:
         kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), width)
     lora_offsets: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-    if left_padding := LeftPadding.needed_for(mask, past):
+    if left_padding := LeftPadding.needed_for(mask, past, _virtual_tokens(model)):
         kwargs |= left_padding.move_inputs(kwargs, prompt_width)
         lora_offsets = left_padding.moving_lora_offsets(model)
-        left_padding = left_padding.behind(_virtual_tokens(model))
     chunk_columns = config.prefill_chunk_size
     if past or left_padding or kwargs.get("inputs_embeds") is not None or has_dynamic_rope(model.config):
         config.prefill_chunk_size = None  # stock's chunks are wrong for each of these, in some release

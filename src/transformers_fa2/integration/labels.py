@@ -21,12 +21,6 @@ def _given(kwargs: dict[str, Any]) -> tuple[str, Tensor]:
     return name, kwargs[name]
 
 
-def dropped_terms(documents: Tensor) -> Tensor:
-    """`(rows, columns)`: the predictions made at padding, and those whose target is a token of another document."""
-    following = F.pad(documents[:, 1:], (0, 1), value=-1)
-    return (documents < 0) | ((following >= 0) & (following != documents))
-
-
 def drop_loss_terms(documents: Tensor, kwargs: dict[str, Any]) -> None:
     """Edit copies of the labels, so that the rule holds under any `loss_function`."""
     name, _ = _given(kwargs)
@@ -36,8 +30,9 @@ def drop_loss_terms(documents: Tensor, kwargs: dict[str, Any]) -> None:
 
 def mask_labels(documents: Tensor, name: str, kwargs: Mapping[str, Any]) -> Tensor:
     """A copy of `kwargs[name]`, which is `labels` or `shift_labels`, in which the dropped terms are ignored."""
-    labels = kwargs[name]
-    dropped = upload(dropped_terms(documents), labels.device)
+    labels, following = kwargs[name], F.pad(documents[:, 1:], (0, 1), value=-1)
+    # These are the predictions made at padding, and those whose target is a token of another document.
+    dropped = upload((documents < 0) | ((following >= 0) & (following != documents)), labels.device)
     if name == "shift_labels":
         dropped = kept_columns(dropped[..., None], kwargs.get("logits_to_keep", 0))
         _check_labels(name, labels, dropped.shape[:-1], labels.numel() == dropped.numel())

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -13,8 +13,7 @@ from transformers.utils import ModelOutput
 from ..attention.from_hf_cache import HISTORY_ATTRIBUTE, CacheHistory
 from ..cache import FlashCache
 
-_COLUMN_INPUTS = ("attention_mask", "position_ids", "token_type_ids")
-_PROMPT_INPUTS = ("input_ids", "inputs_embeds", "inputs_tensor")
+_COLUMN_INPUTS = ("attention_mask", "position_ids", "token_type_ids", "input_ids", "inputs_embeds", "inputs_tensor")
 # Their `keys` and `values` are the last columns of the text, followed in a static layer by unwritten ones.
 _COLUMN_LAYERS = (
     cache_utils.DynamicLayer,
@@ -40,18 +39,19 @@ class LeftPadding:
     order: Tensor  # (rows, columns - start): where each column comes from, counted from `start`
 
     @classmethod
-    def needed_for(cls, mask: Tensor | None, start: int) -> Self | None:
+    def needed_for(cls, mask: Tensor | None, past: int, virtual_tokens: int) -> Self | None:
+        """The columns are counted as the model sees them, with PEFT's virtual tokens before the prompt."""
         if mask is None or mask.ndim != 2 or mask[:, -1].all():
             return None
-        real = mask != 0
+        start, real = virtual_tokens + past, torch.nn.functional.pad(mask != 0, (virtual_tokens, 0), value=True)
         return cls(start, real, real[:, start:].byte().argsort(dim=1, stable=True))
 
     def move_inputs(self, kwargs: dict[str, Any], prompt_width: int) -> dict[str, Any]:
         rows, width = self.order.shape
         moved = {}
-        for name in (*_COLUMN_INPUTS, *_PROMPT_INPUTS):
+        for name in _COLUMN_INPUTS:
             tensor = kwargs.get(name)
-            if tensor is not None and tensor.shape[1] in (prompt_width, self.real.shape[1]):
+            if tensor is not None and tensor.shape[1] in (prompt_width, kwargs["attention_mask"].shape[1]):
                 tensor = tensor.expand(rows, *tensor.shape[1:])
                 ordered = tensor[:, -width:].take_along_dim(_along(self.order, tensor, 1), dim=1)
                 moved[name] = torch.cat((tensor[:, :-width], ordered), dim=1)
@@ -72,11 +72,6 @@ class LeftPadding:
             yield
         finally:
             offsets[:] = given  # all of PEFT's hooks share this list, which may be the caller's
-
-    def behind(self, virtual_tokens: int) -> Self:
-        """The same move as the model saw it, with PEFT's virtual tokens before the prompt."""
-        real = torch.nn.functional.pad(self.real, (virtual_tokens, 0), value=True)
-        return replace(self, start=self.start + virtual_tokens, real=real)
 
     def _moved_back(self, tensor: Tensor, dim: int, first: int) -> Tensor:
         """`tensor` holds the columns from `first` on, along `dim`. Padding that it does not hold comes back as 0."""

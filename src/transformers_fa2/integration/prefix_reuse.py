@@ -16,8 +16,7 @@ def fit_to_prompt(cache: Cache | None, mask: Tensor | None, width: int, first_in
     Each row's last token must be left out, since its logits are needed. A cache that cannot go back that far is
     emptied, and the prompt is read again.
     """
-    past = 0 if cache is None else int(cache.get_seq_length())
-    if cache is None or not past:
+    if cache is None or not (past := int(cache.get_seq_length())):
         return 0
     if past > width:
         raise ValueError(

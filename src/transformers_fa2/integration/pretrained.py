@@ -13,17 +13,6 @@ from transformers.utils import cached_file
 
 from .wrapping import Change
 
-_DOWNLOAD_OPTIONS = (
-    "_commit_hash",
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-)
-
 
 @dataclass(frozen=True)
 class Loading:
@@ -40,11 +29,10 @@ class Loading:
         """A file beside the checkpoint's config, or None if there is none."""
         if self.source is None or Path(self.source).is_file():
             return None
-        options = {option: self.keywords[option] for option in _DOWNLOAD_OPTIONS if option in self.keywords}
         path = cached_file(
             self.source,
             name,
-            **options,
+            **self.keywords,  # it takes the download options, such as `revision`, and ignores the rest
             _raise_exceptions_for_gated_repo=False,
             _raise_exceptions_for_missing_entries=False,
             _raise_exceptions_for_connection_errors=False,
