@@ -49,8 +49,13 @@ def family_changes(spec: DecoderSpec) -> Iterator[Change]:
 
 
 def describe_inputs(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> AttentionMetadata | None:
-    """The metadata for the keywords of a forward pass, or None under a 4-D mask, which says it all."""
+    """Check the keywords of a forward pass, and return their metadata, or None under a 4-D mask, which says it all."""
     inputs, mask = _model_inputs(kwargs), kwargs.get("attention_mask")
+    name, dimensions = ("inputs_embeds", 3) if kwargs.get("input_ids") is None else ("input_ids", 2)
+    if inputs.ndim != dimensions or inputs.shape[0] == 0 or inputs.shape[1] == 0:
+        raise ValueError(f"{name} has shape {tuple(inputs.shape)}, but needs {dimensions} dimensions, none of them 0.")
+    if inputs.shape[0] * inputs.shape[1] > MAX_TOKENS:
+        raise ValueError(f"{name} has shape {tuple(inputs.shape)}, and the limit is {MAX_TOKENS:,} tokens a call.")
     if is_explicit(mask):
         return None
     if isinstance(mask, LayerMask):  # a model around this one has made it
@@ -59,16 +64,9 @@ def describe_inputs(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> A
 
 
 def _model_inputs(kwargs: dict[str, Any]) -> Tensor:
-    input_ids, inputs_embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
-    if (input_ids is None) == (inputs_embeds is None):
+    if (kwargs.get("input_ids") is None) == (kwargs.get("inputs_embeds") is None):
         raise ValueError("You must specify exactly one of input_ids or inputs_embeds")
-    name, inputs, dimensions = ("inputs_embeds", inputs_embeds, 3) if input_ids is None else ("input_ids", input_ids, 2)
-    assert inputs is not None
-    if inputs.ndim != dimensions or inputs.shape[0] == 0 or inputs.shape[1] == 0:
-        raise ValueError(f"{name} has shape {tuple(inputs.shape)}, but needs {dimensions} dimensions, none of them 0.")
-    if inputs.shape[0] * inputs.shape[1] > MAX_TOKENS:
-        raise ValueError(f"{name} has shape {tuple(inputs.shape)}, and the limit is {MAX_TOKENS:,} tokens a call.")
-    return inputs
+    return kwargs["inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"]
 
 
 def _is_causal(config: Any, kwargs: dict[str, Any]) -> bool:
@@ -202,10 +200,9 @@ def _can_skip_padding(decoder: Decoder, spec: DecoderSpec, metadata: AttentionMe
 def _restore_padding(outputs: ModelOutput, metadata: AttentionMetadata) -> None:
     """Return to `(batch_size, query_length)`, with zeros at padding."""
     last = outputs["last_hidden_state"]
-    restored = metadata.pad(last if metadata.is_flat else metadata.unpad(last))
 
     def restore(states: Tensor) -> Tensor:
-        if metadata.is_flat or not states.requires_grad or torch.compiler.is_compiling():
+        if states is last or metadata.is_flat or not states.requires_grad or torch.compiler.is_compiling():
             return metadata.pad(states if metadata.is_flat else metadata.unpad(states))
         # In place, so that it stays on the loss's graph. No real token depends on what is overwritten.
         is_padding = upload(~metadata.real_queries()[..., None], states.device)
@@ -213,9 +210,9 @@ def _restore_padding(outputs: ModelOutput, metadata: AttentionMetadata) -> None:
         states.register_hook(lambda gradient: gradient.masked_fill(is_padding, 0))
         return states
 
+    restored = outputs["last_hidden_state"] = restore(last)
     if "hidden_states" in outputs:
         outputs["hidden_states"] = tuple(
             restored if states is last else None if states is None else restore(states)
             for states in outputs["hidden_states"]
         )
-    outputs["last_hidden_state"] = restored

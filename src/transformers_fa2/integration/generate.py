@@ -25,12 +25,12 @@ from ..runtime.sampling import without_padding
 from ..runtime.support import FastPath, decide, report_lost_graphs
 from .left_padding import LeftPadding
 from .prefix_reuse import fit_to_prompt
-from .swapping import decoder_of, ensure_swapped
+from .swapping import decoder_of, ensure_swapped, is_family_language_model
 from .wrapping import Change, Method, wrap_flash, wrap_function
 
 
 def changes() -> Iterator[Change]:
-    wrap = functools.partial(wrap_flash, GenerationMixin, applies_to=_is_of_a_family)
+    wrap = functools.partial(wrap_flash, GenerationMixin, applies_to=is_family_language_model)
     yield wrap("generate", _generate)
     # By the time of these loops, stock has resolved the mask and the positions, and repeated the rows for beams.
     for loop in ("_sample", "_beam_search", "_assisted_decoding"):
@@ -41,10 +41,6 @@ def changes() -> Iterator[Change]:
 
 def family_changes(spec: DecoderSpec) -> Iterator[Change]:
     yield Change(spec.causal_lm, "create_masks_for_generate", staticmethod(_create_masks_for_generate))
-
-
-def _is_of_a_family(model: Any) -> bool:
-    return (spec := spec_of(model)) is not None and isinstance(model, spec.causal_lm)
 
 
 def _can_defer_stop(stock: Method, kwargs: dict[str, Any]) -> bool:

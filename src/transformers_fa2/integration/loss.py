@@ -18,13 +18,12 @@ from ..attention.settings import is_flash, settings_of
 from ..compat import CACHE, is_continuous_batching, kept_columns
 from ..layers.spec import DecoderSpec
 from ..layers.user_code import Obstacle
-from ..models import spec_of
 from ..ops.host_copy import upload
 from ..ops.loss import cross_entropy, head_cross_entropy, standing_for
 from ..runtime.support import FastPath, decide
 from .forward import HEAD_REQUEST, HeadRequest, describe_inputs
 from .labels import drop_loss_terms, ignored_label, mask_labels, targets_of, term_count
-from .swapping import decoder_of
+from .swapping import decoder_of, is_family_language_model
 from .wrapping import Change, Method, wrap, wrap_flash
 
 logger = logging.getLogger(__name__)
@@ -125,7 +124,7 @@ def _count_labels(trainer: Any, stock: Method, batch_samples: list[Any], *args: 
     for wrapped in ("_orig_mod", "module"):  # by `torch.compile`, and by FSDP
         model = getattr(model, wrapped, model)
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if (spec := spec_of(model)) is not None and isinstance(model, spec.causal_lm) and is_flash(model.config):
+    if is_family_language_model(model) and is_flash(model.config):
         for batch in batch_samples:
             if isinstance(batch, MutableMapping):
                 _mask_batch(batch)

@@ -1,5 +1,6 @@
 """Keep the classes of a model's attention modules, norms and MLPs in step with its config."""
 
+import itertools
 from typing import Any
 
 from torch import nn
@@ -21,6 +22,10 @@ def decoder_of(model: Any) -> Decoder:
     return getattr(model.base_model, "_orig_mod", model.base_model)
 
 
+def is_family_language_model(model: Any) -> bool:
+    return (spec := spec_of(model)) is not None and isinstance(model, spec.causal_lm)
+
+
 def ensure_swapped(decoder: Decoder, spec: DecoderSpec) -> None:
     """The shared config may have been switched through another model, or a layer may have been replaced."""
     if any(type(getattr(layer, "self_attn", None)) is spec.attention.stock_class for layer in decoder.layers):
@@ -30,16 +35,12 @@ def ensure_swapped(decoder: Decoder, spec: DecoderSpec) -> None:
 def sync_classes(model: nn.Module) -> None:
     """Swap to the package's classes or back, and hand the decoder's settings down. A user's subclass stays as it is."""
     for decoder, spec in decoders(model):
-        ours = spec.attention, spec.norm, spec.mlp
-        swaps = (
-            {cls.stock_class: cls for cls in ours}
-            if is_flash(decoder.config)
-            else {cls: cls.stock_class for cls in ours}
-        )
-        stock_classes = tuple(cls.stock_class for cls in ours)
-        for module in (module for module in decoder.modules() if isinstance(module, stock_classes)):
-            if type(module) in swaps:
-                change_class(module, swaps[type(module)])
+        for module, cls in itertools.product(decoder.modules(), (spec.attention, spec.norm, spec.mlp)):
+            if not isinstance(module, cls.stock_class):
+                continue
+            old, new = (cls.stock_class, cls) if is_flash(decoder.config) else (cls, cls.stock_class)
+            if type(module) is old:
+                change_class(module, new)
             for attribute in (SETTINGS_ATTRIBUTE, CONFIG_ATTRIBUTE):
                 module.__dict__.pop(attribute, None)
             if SETTINGS_ATTRIBUTE in decoder.__dict__:

@@ -5,7 +5,6 @@ left-padded ids, as they do in stock, since they often index them by the prompt'
 """
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation import logits_process as stock
-
-Processor = Callable[[Tensor, Tensor], Tensor]
 
 # These index the scores by the ids.
 _INDEXING = (
@@ -27,17 +24,8 @@ _INDEXING = (
 _COMPARING = (stock.SequenceBiasLogitsProcessor, stock.NoBadWordsLogitsProcessor)
 # These count the ids.
 _COUNTING = (stock.MinLengthLogitsProcessor, stock.ForcedBOSTokenLogitsProcessor, stock.WatermarkLogitsProcessor)
+_READING_IDS = _INDEXING + _COMPARING + _COUNTING
 _GUIDANCE = stock.UnbatchedClassifierFreeGuidanceLogitsProcessor
-
-
-class _FunctionProcessor(stock.LogitsProcessor):
-    """Stock reads the signature of each processor's `__call__` at every step, which is very slow for a function."""
-
-    def __init__(self, function: Processor) -> None:
-        self._function = function
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        return self._function(input_ids, scores)
 
 
 class PaddedPrompts:
@@ -46,7 +34,6 @@ class PaddedPrompts:
     def __init__(self, real: Tensor) -> None:
         self._order = _padding_first(real)
         self._is_padding = ~real.gather(1, self._order)
-        self._padding_counts = self._is_padding.sum(1)
 
     def hide(self, input_ids: Tensor, filler: int) -> Tensor:
         """The ids with all padding moved to the left, and replaced by `filler`."""
@@ -57,25 +44,32 @@ class PaddedPrompts:
         prompts = input_ids.gather(1, order).masked_fill(is_padding, filler)
         return torch.cat((prompts, input_ids[:, width:]), dim=1)
 
-    def for_indexing(self, processor: Processor) -> Processor:
-        """Padding becomes one more token after the vocabulary, whose score is then dropped."""
-        return lambda input_ids, scores: processor(self.hide(input_ids, scores.shape[1]), F.pad(scores, (0, 1)))[:, :-1]
+    def rows_by_padding(self) -> dict[int, Tensor]:
+        """For each count of padding, the rows that have it."""
+        counts = self._is_padding.sum(1)
+        return {count: (counts == count).nonzero()[:, 0] for count in counts.unique().tolist()}
 
-    def for_comparing(self, processor: Processor) -> Processor:
-        return lambda input_ids, scores: processor(self.hide(input_ids, -1), scores)
 
-    def for_counting(self, processor: Processor) -> Processor:
-        """Rows with as much padding as each other are processed together, without it."""
-        counts = self._padding_counts
-        groups = {count: (counts == count).nonzero()[:, 0] for count in counts.unique().tolist()}
+class _HidingPadding(stock.LogitsProcessor):
+    """Runs one of stock's processors that read the ids, so that the padding of the prompts does not affect it."""
 
-        def process(input_ids: Tensor, scores: Tensor) -> Tensor:
-            input_ids, processed = self.hide(input_ids, -1), torch.empty_like(scores)
-            for count, rows in groups.items():
-                processed[rows] = processor(input_ids[rows, count:], scores[rows])
-            return processed
+    def __init__(self, processor: stock.LogitsProcessor, prompts: PaddedPrompts) -> None:
+        self._processor, self._prompts = processor, prompts
+        self._groups = prompts.rows_by_padding() if type(processor) in _COUNTING else {}  # a sync, so before the loop
 
-        return process
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        processor, prompts = self._processor, self._prompts
+        if type(processor) in _INDEXING:
+            # Padding becomes one more token after the vocabulary, whose score is then dropped.
+            return processor(prompts.hide(input_ids, scores.shape[1]), F.pad(scores, (0, 1)))[:, :-1]
+        input_ids = prompts.hide(input_ids, -1)
+        if type(processor) in _COMPARING:
+            return processor(input_ids, scores)
+        # Rows with as much padding as each other are processed together, without it.
+        processed = torch.empty_like(scores)
+        for count, rows in self._groups.items():
+            processed[rows] = processor(input_ids[rows, count:], scores[rows])
+        return processed
 
 
 def without_padding(
@@ -83,7 +77,7 @@ def without_padding(
 ) -> LogitsProcessorList:
     """`mask` covers the columns of `input_ids`, and is None where those hold no padding."""
     processors = LogitsProcessorList(_own_copy(processor, config) for processor in processors)
-    reads_ids = any(type(processor) in (*_INDEXING, *_COMPARING, *_COUNTING) for processor in processors)
+    reads_ids = any(type(processor) in _READING_IDS for processor in processors)
     if mask is None or not reads_ids or mask.all():
         return processors
 
@@ -96,13 +90,8 @@ def without_padding(
             processor = kind(config.encoder_no_repeat_ngram_size, prompts.hide(input_ids, vocab_size))
         elif kind is stock.MinLengthLogitsProcessor and config.min_new_tokens is not None:
             continue  # stock has derived `min_length` from the padded width, which is right for every row
-
-        if kind in _INDEXING:
-            processors[index] = _FunctionProcessor(prompts.for_indexing(processor))
-        elif kind in _COMPARING:
-            processors[index] = _FunctionProcessor(prompts.for_comparing(processor))
-        elif kind in _COUNTING:
-            processors[index] = _FunctionProcessor(prompts.for_counting(processor))
+        if kind in _READING_IDS:
+            processors[index] = _HidingPadding(processor, prompts)
     return processors
 
 
