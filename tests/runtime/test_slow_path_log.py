@@ -25,7 +25,7 @@ class SlowPathLogTest(unittest.TestCase):
         """The lines of two calls. A CPU poses as a GPU here."""
         model = patch(in_type(TESTERS["llama"].eager_model(), torch.bfloat16))
         change(model)
-        support._log_once.cache_clear()
+        support.logger.warning_once.cache_clear()
         with (
             mock.patch.object(support, "_is_on_a_gpu", return_value=True),
             mock.patch.object(logging.getLogger(support.__name__), "handle") as handle,

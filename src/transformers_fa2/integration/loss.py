@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput, logging
 
 from ..attention.from_hf_cache import last_real_token
 from ..attention.from_inputs import describe_batch
@@ -17,7 +16,6 @@ from ..attention.metadata import AttentionMetadata
 from ..attention.settings import is_flash, settings_of
 from ..compat import CACHE, is_continuous_batching, kept_columns
 from ..layers.spec import DecoderSpec
-from ..layers.user_code import Obstacle
 from ..ops.host_copy import upload
 from ..ops.loss import cross_entropy, head_cross_entropy, standing_for
 from ..runtime.support import FastPath, decide
@@ -26,7 +24,7 @@ from .labels import drop_loss_terms, ignored_label, mask_labels, targets_of, ter
 from .swapping import decoder_of, is_family_language_model
 from .wrapping import Change, Method, wrap, wrap_flash
 
-logger = logging.getLogger(__name__)
+logger = logging.get_logger(__name__)
 
 
 def family_changes(spec: DecoderSpec) -> Iterator[Change]:
@@ -65,18 +63,13 @@ def _language_model(spec: DecoderSpec, model: PreTrainedModel, stock: Method, kw
     # In eval mode, callers such as `Trainer.evaluate` read the logits beside the loss.
     wants_fused_loss = has_labels and model.training and settings_of(decoder).fused_loss
     decision = decide(decoder, spec, FastPath.HEAD_SKIPS_PADDING, *[FastPath.FUSED_LOSS] * wants_fused_loss, head=model)
-    if decision.get(FastPath.FUSED_LOSS) and not torch.compiler.is_compiling():
-        _report_no_fused_loss(decision[FastPath.FUSED_LOSS])
+    if (obstacle := decision.get(FastPath.FUSED_LOSS)) and not torch.compiler.is_compiling():
+        logger.warning_once("fused_loss is off, because %s. All the logits are computed at once.", obstacle.reason)
     if decision[FastPath.HEAD_SKIPS_PADDING]:
         return stock(**kwargs)
     if not has_labels and (metadata is None or metadata.token_indices is None):
         return stock(**kwargs, **{HEAD_REQUEST: HeadRequest(metadata)})
-    return _run_own_head(model, stock, kwargs, metadata, wants_fused_loss and decision[FastPath.FUSED_LOSS] is None)
-
-
-@functools.cache
-def _report_no_fused_loss(obstacle: Obstacle) -> None:
-    logger.warning("fused_loss is off, because %s. All the logits are computed at once.", obstacle)
+    return _run_own_head(model, stock, kwargs, metadata, wants_fused_loss and obstacle is None)
 
 
 def _run_own_head(

@@ -1,15 +1,14 @@
 """The one decision on which fast paths a family's model may use. `describe` prints the same decision."""
 
 import enum
-import functools
 import itertools
-import logging
 import sys
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.loss import loss_utils
+from transformers.utils import logging
 
 from ..attention.function import attention_dtype, is_attention_replaced
 from ..attention.settings import has_dynamic_rope, settings_of
@@ -28,7 +27,7 @@ from ..layers.user_code import (
 from ..ops.availability import HALF_TYPES, inference_obstacle
 from ..ops.fp8 import FP8, has_fp8_tensor_cores
 
-logger = logging.getLogger(__name__)
+logger = logging.get_logger(__name__)
 
 ONE_HALF_TYPE = 'Load the whole model with dtype="bfloat16" or "float16", and use that type for the inputs and cache.'
 
@@ -89,16 +88,11 @@ def report_lost_graphs(decoder: Decoder, obstacle: Obstacle | None) -> None:
     settings = settings_of(decoder)
     wants_graphs = settings.cuda_graphs and settings.backend in ("auto", "triton")
     if obstacle is not None and obstacle.remedy is not None and wants_graphs and _is_on_a_gpu(decoder):
-        _log_once(obstacle)
+        logger.warning_once("generate runs without CUDA graphs, and so much slower, because %s. %s", *obstacle)
 
 
 def _is_on_a_gpu(decoder: Decoder) -> bool:
     return any(parameter.is_cuda for parameter in decoder.parameters())
-
-
-@functools.cache
-def _log_once(obstacle: Obstacle) -> None:
-    logger.warning("generate runs without CUDA graphs, and so much slower, because %s. %s", *obstacle)
 
 
 def attention_modules(decoder: Decoder) -> list[Any]:
