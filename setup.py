@@ -47,6 +47,7 @@ setup(
         "transformers>=5.17,<5.28",
         "triton>=3.6,<3.10; platform_system == 'Linux'",
         "typer>=0.20",
+        "wrapt>=1.17",
     ],
     extras_require=extras,
     entry_points={"console_scripts": ["transformers-fa2=transformers_fa2.cli:main"]},

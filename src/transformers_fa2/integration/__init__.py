@@ -18,17 +18,15 @@ from . import (
     quantizer,
     register,
 )
-from .deferred import change_on_import
 from .describe import describe
 from .patch import patch, unpatch
-from .wrapping import Change
+from .wrapping import Change, change_on_import, make_changes
 
 
 def install() -> None:
     """Change all of it, or if a name is missing, nothing."""
     parts = register, masks, pretrained, hub_kernels, generate, batching, quantizer
-    for change in [change for part in parts for change in part.changes()]:
-        setattr(*change)
+    make_changes(change for part in parts for change in part.changes())
     register.register_functions()
     change_on_import("transformers.trainer", loss.trainer_changes)
     change_on_import("peft", adapters.changes)

@@ -1,8 +1,10 @@
 """Wrap a stock method or function, keeping its name, signature and docs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+import wrapt
 
 from ..attention.settings import is_flash
 from ..compat import as_keywords, positional_names
@@ -16,6 +18,16 @@ class Change(NamedTuple):
     owner: Any
     name: str
     value: Any
+
+
+def make_changes(changes: Iterable[Change]) -> None:
+    for change in list(changes):
+        setattr(*change)
+
+
+def change_on_import(name: str, changes_for: Callable[[Any], Iterable[Change]]) -> None:
+    """Make `changes_for(module)` once the module is imported. Most are never needed, and all take time to import."""
+    wrapt.register_post_import_hook(lambda module: make_changes(changes_for(module)), name)
 
 
 def wrap(cls: type, name: str, wrapper: Method) -> Change:
