@@ -14,6 +14,8 @@
     title: FP8
   - local: backends
     title: Back ends and functions
+  - local: flash_attn
+    title: Code that imports flash-attn
   - local: benchmarks
     title: Benchmarks
 - title: Models

@@ -11,6 +11,7 @@ with naming_the_supported_range():
     from . import fp8, models
     from .cache import FlashCache
     from .integration import describe, install, patch, unpatch
+    from .integration.provide import provide_flash_attn
     from .ops.attention import flash_attn_func, flash_attn_varlen_func
     from .ops.attention.packed import (
         flash_attn_kvpacked_func,
@@ -62,6 +63,7 @@ __all__ = [
     "index_put_first_axis",
     "pad_input",
     "patch",
+    "provide_flash_attn",
     "unpad_input",
     "unpad_input_for_concatenated_sequences",
     "unpatch",

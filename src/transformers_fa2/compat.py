@@ -1,5 +1,6 @@
 """Where the supported releases of transformers need different code."""
 
+import importlib.metadata
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor
 from transformers import Cache, DynamicLayer, modeling_utils
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.models.llama.modeling_llama import LlamaModel
+from transformers.utils import import_utils
 
 # The keyword, and the output field, that holds the cache: `past_key_values` in 5.17 and `cache` in 5.27.
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
@@ -67,6 +69,17 @@ def update_continuous_cache(module: Any, key: Tensor, value: Tensor, kwargs: dic
         if isinstance(by_type := kwargs[name], dict):
             kwargs[name] = by_type.get(layer_type, next(iter(by_type.values())))
     return key, value
+
+
+def forget_flash_attn_checks() -> None:
+    """Make transformers look for flash-attn again. It caches its answers, and which distribution holds each package."""
+    if hasattr(import_utils, "_package_distribution_mapping"):
+        import_utils._package_distribution_mapping.cache_clear()
+    else:  # 5.17 builds the table when it is imported, and other modules hold the same dictionary.
+        import_utils.PACKAGE_DISTRIBUTION_MAPPING.update(importlib.metadata.packages_distributions())
+    for name, check in vars(import_utils).items():
+        if name.startswith("is_flash_attn") and hasattr(check, "cache_clear"):
+            check.cache_clear()
 
 
 def kept_columns(tensor: Tensor, logits_to_keep: int | Tensor) -> Tensor:

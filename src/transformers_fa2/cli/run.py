@@ -11,6 +11,8 @@ import typer
 
 # The `sitecustomize.py` in this folder activates the package in every Python that has the folder on its path.
 BOOTSTRAP_FOLDER = Path(__file__).parent / "bootstrap"
+# That file also provides `flash_attn` if this environment variable is 1.
+PROVIDE_VARIABLE = "TRANSFORMERS_FA2_PROVIDE_FLASH_ATTN"
 # Everything after the program's name belongs to the program, even `--help` and `--`.
 RUN_SETTINGS = {"allow_interspersed_args": False}
 # These are the exit statuses that a shell gives.
@@ -19,9 +21,14 @@ NOT_EXECUTABLE, NOT_FOUND = 126, 127
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="COMMAND...", help="The program and its arguments.")],
+    provide_flash_attn: Annotated[
+        bool, typer.Option("--provide-flash-attn", help="Make `import flash_attn` give this package's functions.")
+    ] = False,
 ) -> None:
     """Run a program with the package active in it and in its child processes."""
     environment = {**os.environ, "PYTHONPATH": _with_bootstrap_folder(os.environ.get("PYTHONPATH", ""))}
+    if provide_flash_attn:
+        environment[PROVIDE_VARIABLE] = "1"
     try:
         _replace_process(command, environment)
     except (FileNotFoundError, NotADirectoryError, ValueError):  # An empty name raises `ValueError`.

@@ -1,4 +1,4 @@
-"""Imports `transformers_fa2` as soon as the program has imported transformers' modeling code.
+"""Imports `transformers_fa2` once the program has imported transformers' modeling code, and can provide `flash_attn`.
 
 `transformers-fa2 run` puts this folder first on `PYTHONPATH`, so every Python below it runs this file at startup. That
 includes other environments and older Pythons, so the file imports almost nothing and keeps to the syntax of Python 3.7.
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 MODELING_MODULE = "transformers.modeling_utils"
 # `transformers_fa2` imports or wraps parts of these packages, so it cannot load while one of them is half imported.
 WATCHED_PACKAGES = ("transformers", "peft")
+# `run --provide-flash-attn` sets this environment variable to 1.
+PROVIDE_VARIABLE = "TRANSFORMERS_FA2_PROVIDE_FLASH_ATTN"
 
 
 class ActivatingFinder:
@@ -71,8 +73,29 @@ def activate() -> None:
     try:
         import transformers_fa2  # noqa: F401
     except Exception as error:  # A Python that lacks the package, or cannot load it, must still run its program.
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
-        print(f"Warning: transformers-fa2 is not active in {sys.executable}: {reason}", file=sys.stderr)
+        warn("is not active", error)
+
+
+def provide_flash_attn() -> None:
+    """Installs the package's hook for `flash_attn` from its file, since importing the package would import torch."""
+    from importlib.util import find_spec, module_from_spec, spec_from_file_location
+
+    package = find_spec("transformers_fa2")
+    if package is None or package.origin is None:
+        return  # This Python lacks the package, so it keeps any flash-attn of its own.
+    path = os.path.join(os.path.dirname(package.origin), "integration", "flash_attn_finder.py")
+    try:
+        spec: Any = spec_from_file_location("flash_attn_finder", path)
+        finder = module_from_spec(spec)
+        spec.loader.exec_module(finder)
+        finder.install()
+    except Exception as error:  # The package may be an older release, or this Python may be too old for it.
+        warn("cannot provide flash_attn", error)
+
+
+def warn(problem: str, error: Exception) -> None:
+    reason = " ".join(f"{type(error).__name__}: {error}".split())
+    print(f"Warning: transformers-fa2 {problem} in {sys.executable}: {reason}", file=sys.stderr)
 
 
 def import_next_sitecustomize() -> None:
@@ -96,4 +119,6 @@ def import_next_sitecustomize() -> None:
 # Tools that import every module of the package give this file another name, and must not get the hook.
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, ActivatingFinder())
+    if os.environ.get(PROVIDE_VARIABLE) == "1":
+        provide_flash_attn()
     import_next_sitecustomize()
