@@ -1,153 +1,145 @@
 """`transformers-fa2 bench attention`: the kernels, beside FlashAttention-2, cuDNN and FlashAttention-3."""
 
-import functools
-import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Annotated
 
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend
+import typer
 
-from ...ops.attention import flash_attn_func, flash_attn_varlen_func
 from ...ops.availability import capability
 from ..common import fail, find_device, reported
 from ..report import JsonOption, Row, report
-from .measuring import Work, graph_seconds, kernel_seconds, median_seconds, taking_turns
-from .peers import find_fa3, sdpa, with_ratios
+from . import attention_shapes as shapes
+from .attention_contenders import (
+    FLASH_PEERS,
+    SDPA_BACKENDS,
+    attention_contenders,
+    mixed_contenders,
+    prefill_contenders,
+    score_contenders,
+)
+from .measuring import host_seconds_per_call, seconds_per_call
+
+Tables = dict[str, list[Row]]
 
 # The backward pass has five matrix products to the forward's two.
 BACKWARD_FLOPS = 2.5
-CALLS_IN_A_ROW = 100
-# Every order of four contenders.
-ROUNDS = 24
+# Each pass, and whether it includes the backward pass.
+PASSES = {"forward": False, "forward plus backward": True}
+TRAINING_PEERS = "FA2", "cuDNN"
 
 
-class Shape(NamedTuple):
-    lengths: tuple[int, ...]
-    heads: int = 32
-    kv_heads: int = 8
-    head_dim: int = 128
-    window: int | None = None
-
-    @property
-    def is_dense(self) -> bool:
-        return len(set(self.lengths)) == 1
-
-    @property
-    def flops(self) -> int:
-        """Of the causal forward pass."""
-        unseen = sum(max(length - self.window, 0) ** 2 for length in self.lengths) if self.window else 0
-        return 2 * self.heads * self.head_dim * (sum(length**2 for length in self.lengths) - unseen)
-
-    def __str__(self) -> str:
-        rows = f"{len(self.lengths)} x {self.lengths[0]}" if self.is_dense else f"{len(self.lengths)} ragged rows"
-        return f"{rows}, {self.heads}/{self.kv_heads}/{self.head_dim}" + f", window {self.window}" * bool(self.window)
+def _rates(shape: shapes.Shape, device: torch.device, training: bool, peers: Sequence[str], over: Sequence[str]) -> Row:
+    """TFLOP/s, and our rate over that of each peer in `over`, where "best" stands for the fastest one."""
+    seconds = seconds_per_call(attention_contenders(shape, device, training, peers))
+    flops = shape.flops * (1 + BACKWARD_FLOPS if training else 1)
+    rates = {name: flops / time / 1e12 for name, time in seconds.items()}
+    row: Row = {"shape": str(shape), **{name: rates.get(name) for name in ("ours", *peers)}}
+    our_rate = rates.pop("ours")
+    if rates:
+        rates["best"] = max(rates.values())
+    return row | {f"ours / {name}": our_rate / rates[name] if name in rates else None for name in over}
 
 
-RAGGED = (
-    178, 174, 393, 333, 1057, 918, 370, 73, 658, 158, 675, 650, 548, 1501, 1346, 394,
-    145, 107, 820, 1006, 844, 121, 362, 2611, 967, 290, 421, 581, 1720, 2054, 1154, 230,
-)  # fmt: skip
-TUNED_SHAPES = (
-    Shape((512,) * 32),
-    Shape((1024,) * 16),
-    Shape((4096,) * 4),
-    Shape((16384,)),
-    Shape((4096,) * 4, 64, 64, 64),
-    Shape((2048,) * 8, 32, 32, 80),
-    Shape(RAGGED),
-)
-OTHER_SHAPES = (
-    Shape((2048,) * 8),
-    Shape((8192,) * 2),
-    Shape((3001,) * 5),
-    Shape((777,) * 19, 32, 32, 96),
-    Shape(tuple(20 + row * 37 % 237 for row in range(400))),
-    Shape((32768,), window=4096),
-)
-SHORT_ROW = Shape((200,))
+def _with_summary(rows: list[Row]) -> list[Row]:
+    """Add the geometric mean and the lowest value of each ratio, over the rows that have it."""
+    columns = [column for column in rows[0] if column.startswith("ours / ")]
+    ratios = {column: [row[column] for row in rows if row[column] is not None] for column in columns}
+    means = {column: statistics.geometric_mean(values) for column, values in ratios.items() if values}
+    lowest = {column: min(values) for column, values in ratios.items() if values}
+    return [*rows, {"shape": "geometric mean", **means}, {"shape": "lowest", **lowest}]
 
 
-def _contenders(shape: Shape, device: torch.device) -> dict[str, Callable[..., Any]]:
-    fa3, left = find_fa3(device), shape.window - 1 if shape.window else -1
-    mask: dict[str, Any] = {"causal": True, "window_size": (left, 0) if shape.window else (-1, -1)}
-    offsets = torch.tensor([0, *itertools.accumulate(shape.lengths)], dtype=torch.int32, device=device)
-    layout: tuple[Any, ...] = (*[None if shape.is_dense else offsets] * 2, *[max(shape.lengths)] * 2)
-
-    def builtin(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        window = {"window_size_left": left, "window_size_right": 0} if shape.window else {}
-        return torch.ops.aten._flash_attention_forward(q, k, v, *layout, 0.0, True, False, **window)[0]
-
-    def called(dense: Callable[..., Any], packed: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-        if shape.is_dense:
-            return functools.partial(dense, **mask, **settings)
-        return lambda q, k, v: packed(q, k, v, *layout, **mask, **settings)
-
-    contenders = {"ours": called(flash_attn_func, flash_attn_varlen_func, backend="triton"), "FA2": builtin}
-    if shape.is_dense and not shape.window:  # SDPA has neither offsets nor a window
-        contenders["FA2"] = functools.partial(sdpa, SDPBackend.FLASH_ATTENTION)
-        contenders["cuDNN"] = functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION)
-    if fa3 and not shape.window:  # its wheel is built without
-        contenders["FA3"] = called(fa3.flash_attn_func, fa3.flash_attn_varlen_func)
-    return contenders
+def _drawn(device: torch.device, seed: int) -> Tables:
+    drawn = shapes.draw_shapes(seed)
+    forward = [_rates(shape, device, False, FLASH_PEERS, over=("FA2", "best")) for shape in drawn]
+    training = [_rates(shape, device, True, TRAINING_PEERS, over=TRAINING_PEERS) for shape in drawn]
+    return {"Forward, TFLOP/s": _with_summary(forward), "Forward plus backward, TFLOP/s": _with_summary(training)}
 
 
-def _works(shape: Shape, device: torch.device) -> tuple[dict[str, Work], dict[str, Work]]:
-    """Each contender's forward pass, and its forward and backward passes."""
-    tokens = (len(shape.lengths), shape.lengths[0]) if shape.is_dense else (sum(shape.lengths),)
-    *states, grad = (
-        torch.randn(*tokens, heads, shape.head_dim, dtype=torch.bfloat16, device=device)
-        for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
-    )
-    leaves = [tensor.detach().requires_grad_() for tensor in states]
-
-    def train(contender: Callable[..., Any]) -> None:
-        torch.autograd.grad(contender(*leaves), leaves, grad)
-
-    contenders = _contenders(shape, device).items()
-    forward: dict[str, Work] = {name: functools.partial(contender, *states) for name, contender in contenders}
-    # FA3's wheel has no backward pass.
-    return forward, {name: functools.partial(train, contender) for name, contender in contenders if name != "FA3"}
-
-
-def _rates(shapes: tuple[Shape, ...], device: torch.device) -> tuple[list[Row], list[Row]]:
-    """TFLOP/s through the public functions: forward, and forward plus backward."""
-    tables: tuple[list[Row], list[Row]] = [], []
-    for shape in shapes:
-        for table, works, factor in zip(tables, _works(shape, device), (1, 1 + BACKWARD_FLOPS), strict=True):
-            rates = {
-                name: factor * shape.flops / time / 1e12
-                for name, time in taking_turns(works, kernel_seconds, ROUNDS).items()
-            }
-            table.append({"shape": str(shape), **rates})
-    return with_ratios(tables[0]), with_ratios(tables[1])
-
-
-def _launch_cost(device: torch.device) -> list[Row]:
-    """Microseconds a forward call, for a row so short that the host sets the pace."""
-    works = _works(SHORT_ROW, device)[0]
-    in_a_row: dict[str, Work] = {
-        name: functools.partial(lambda work: [work() for _ in range(CALLS_IN_A_ROW)], work)
-        for name, work in works.items()
-    }
-    eager = {name: seconds / CALLS_IN_A_ROW for name, seconds in median_seconds(in_a_row, device, 5).items()}
-    graphed = {name: graph_seconds([work] * 20) for name, work in works.items()}
-    return [
-        {"called": how, **{name: seconds * 1e6 for name, seconds in times.items()}}
-        for how, times in (("from Python", eager), ("in a CUDA graph", graphed))
+def _ragged(device: torch.device, seed: int) -> Tables:
+    rows = [
+        {"pass": name} | _rates(shape, device, training, ("FA2", "FA3"), over=("FA2", "FA3"))
+        for name, training in PASSES.items()
+        for shape in shapes.RAGGED_SHAPES
     ]
+    return {"Ragged rows and a window, TFLOP/s": rows}
 
 
-def attention(json_path: JsonOption = None) -> None:
-    """Time causal attention in bf16 through the public functions. FA3 takes part if the fa3-fwd wheel is installed."""
+def _host(device: torch.device, seed: int) -> Tables:
+    rows = []
+    for name, training in PASSES.items():
+        seconds = host_seconds_per_call(attention_contenders(shapes.HOST_BOUND_SHAPE, device, training), device)
+        row: Row = {"pass": name, **{contender: time * 1e6 for contender, time in seconds.items()}}
+        rows.append(row | {"ours / cuDNN": seconds["ours"] / seconds["cuDNN"] if "cuDNN" in seconds else None})
+    return {f"Host time of a call, {shapes.HOST_BOUND_SHAPE}, microseconds": rows}
+
+
+def _options(device: torch.device, seed: int) -> Tables:
+    rows = [_rates(shape, device, True, TRAINING_PEERS, over=TRAINING_PEERS) for shape in shapes.OPTION_SHAPES]
+    return {"Options and head sizes, forward plus backward, TFLOP/s": rows}
+
+
+def _large_head(device: torch.device, seed: int) -> Tables:
+    row = _rates(shapes.LARGE_HEAD_SHAPE, device, True, tuple(SDPA_BACKENDS), over=("best",))
+    return {"Large heads against SDPA's back ends, forward plus backward, TFLOP/s": [row]}
+
+
+def _times(seconds: dict[str, float], baseline: str) -> Row:
+    """Milliseconds, and each other time over that of `baseline`."""
+    ratios = {f"{name} / {baseline}": time / seconds[baseline] for name, time in seconds.items() if name != baseline}
+    return {name: time * 1e3 for name, time in seconds.items()} | ratios
+
+
+def _scores(device: torch.device, seed: int) -> Tables:
+    rows = [
+        {"pass": name} | _times(seconds_per_call(score_contenders(shapes.PLAIN_SHAPE, device, training)), "plain")
+        for name, training in PASSES.items()
+    ]
+    return {f"Soft cap and sinks, {shapes.PLAIN_SHAPE}, ms": rows}
+
+
+def _paged(device: torch.device, seed: int) -> Tables:
+    prefill = [
+        {"queries": name} | _times(seconds_per_call(prefill_contenders(shape, device)), "contiguous")
+        for name, shape in shapes.PREFILL_SHAPES.items()
+    ]
+    batch = shapes.draw_mixed_batch(seed)
+    mixed: Row = {"decoding rows": len(batch.query_lengths) - 1, "chunk": batch.query_lengths[-1]}
+    mixed |= _times(seconds_per_call(mixed_contenders(batch, device)), "apart")
+    return {"Paged prefill, ms": prefill, "Mixed batch over pages, ms": [mixed]}
+
+
+CASES: dict[str, Callable[[torch.device, int], Tables]] = {
+    "drawn": _drawn,
+    "ragged": _ragged,
+    "host": _host,
+    "options": _options,
+    "large-head": _large_head,
+    "scores": _scores,
+    "paged": _paged,
+}
+
+
+def attention(
+    names: Annotated[list[str] | None, typer.Option("--case", help=f"By default all: {', '.join(CASES)}.")] = None,
+    seed: Annotated[int, typer.Option(help="Draws the shapes of `drawn`, and the lengths of the mixed batch.")] = 0,
+    json_path: JsonOption = None,
+) -> None:
+    """Time flash_attn_varlen_func in bf16, called from Python. FA3 takes part if the fa3-fwd wheel is installed."""
+    if unknown := set(names or ()) - set(CASES):
+        fail(f"unknown case {', '.join(sorted(unknown))}; there are {', '.join(CASES)}.")
     device = find_device()
     if capability(device) < (8, 0):
         fail("this benchmark needs an NVIDIA GPU of compute capability 8.0 or newer.")
-    tables: dict[str, list[Row]] = {}
+    tables: Tables = {}
     with reported("the benchmark failed"):
-        for suffix, shapes in (("", TUNED_SHAPES), (", other shapes", OTHER_SHAPES)):
-            titles = f"Forward{suffix}, TFLOP/s", f"Forward plus backward{suffix}, TFLOP/s"
-            tables.update(zip(titles, _rates(shapes, device), strict=True))
-        tables["One short row, microseconds"] = _launch_cost(device)
+        try:
+            for name in names or CASES:
+                tables |= CASES[name](device, seed)
+        except Exception:
+            # The finished tables are shown, but they do not replace a file of complete results.
+            report(tables, device, None)
+            raise
     report(tables, device, json_path)

@@ -1,14 +1,30 @@
 """Clocks and memory gauges."""
 
+import contextlib
 import gc
 import itertools
 import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 
 Work = Callable[[], object]
+Timed = TypeVar("Timed")
+
+# A contender's turn lasts about this long, and has at least two calls.
+TURN_SECONDS = 0.015
+HOST_CALLS_IN_A_TURN = 100
+# In six rounds of up to four contenders, each follows each other one about equally often.
+ROUNDS = 6
+
+
+class Contender(NamedTuple):
+    """A call to time, and a context that it needs, such as `sdpa_kernel`, which is entered before the clock starts."""
+
+    work: Work
+    context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
 def wall_seconds(work: Work, device: torch.device) -> float:
@@ -21,7 +37,7 @@ def wall_seconds(work: Work, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def taking_turns(works: dict[str, Work], clock: Callable[[Work], float], rounds: int) -> dict[str, float]:
+def taking_turns(works: dict[str, Timed], clock: Callable[[Timed], float], rounds: int) -> dict[str, float]:
     """Each contender's median. They go in every order, since a GPU's clock depends on the power that it just drew."""
     times: dict[str, list[float]] = {name: [] for name in works}
     for order in itertools.islice(itertools.cycle(itertools.permutations(works)), rounds):
@@ -35,6 +51,45 @@ def median_seconds(works: dict[str, Work], device: torch.device, repeats: int) -
     for work in works.values():
         work()
     return taking_turns(works, lambda work: wall_seconds(work, device), repeats)
+
+
+def _seconds_in_a_row(contender: Contender, calls: int) -> float:
+    """The mean time of calls in a row, by CUDA events. It is the GPU's time or the host's, whichever is longer."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    with contender.context():
+        # This call keeps the GPU busy while the host prepares the first timed one, as it would be in a model.
+        contender.work()
+        start.record()
+        for _ in range(calls):
+            contender.work()
+        end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / calls
+
+
+def seconds_per_call(contenders: dict[str, Contender], rounds: int = ROUNDS) -> dict[str, float]:
+    """Each contender's median time for one of many calls in a row from Python, after a warm-up."""
+    turns = {}
+    for name, contender in contenders.items():
+        estimate = _seconds_in_a_row(contender, 2)
+        turns[name] = contender, max(2, round(TURN_SECONDS / estimate))
+    return taking_turns(turns, lambda turn: _seconds_in_a_row(*turn), rounds)
+
+
+def host_seconds_per_call(contenders: dict[str, Contender], device: torch.device) -> dict[str, float]:
+    """Each contender's median time on the host. The calls must be so small that the GPU's queue never fills."""
+
+    def clock(contender: Contender) -> float:
+        with contender.context():
+            contender.work()
+            torch.get_device_module(device).synchronize()
+            start = time.perf_counter()
+            for _ in range(HOST_CALLS_IN_A_TURN):
+                contender.work()
+            return (time.perf_counter() - start) / HOST_CALLS_IN_A_TURN
+
+    # The host's times are noisier than the GPU's, so they get more rounds.
+    return taking_turns(contenders, clock, 2 * ROUNDS)
 
 
 def kernel_seconds(work: Work) -> float:
