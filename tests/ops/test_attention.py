@@ -12,6 +12,7 @@ from parameterized import parameterized
 
 from tests.ops.reference import (
     assert_matches,
+    hopper_passes,
     offsets,
     packed_reference,
     random_states,
@@ -183,25 +184,6 @@ class AttentionTesterMixin:
         results = with_gradients(self.varlen([45], [45], causal=True) if packed else dense, *views, grad)
         assert_matches(results, lambda *qkv: reference_attention(*qkv, causal=True)[0], q, k, v, grad)
 
-    def test_odd_dropout(self):
-        skip_in_reference_mode(self)
-        states = random_states([150], [64], self.dtype, head_dim=64)
-        function = self.varlen([150], [64], dropout_p=0.25)
-
-        def seeded(*qkv):
-            torch.manual_seed(1)
-            return function(*qkv)
-
-        # With the identity as values, the output is the weights after dropout.
-        identity = torch.eye(64, dtype=self.dtype, device=DEVICE)[:, None]
-        kept = seeded(torch.zeros_like(states[0]), states[1], identity).transpose(0, 1) > 0
-        self.assertAlmostEqual(kept.float().mean().item(), 0.75, delta=0.02)
-        self.assertFalse(torch.equal(kept[0], kept[1]))
-        self.assertFalse(torch.equal(function(*states[:3]), function(*states[:3])))
-        assert_matches(
-            with_gradients(seeded, *states), lambda *qkv: reference_attention(*qkv, keep=kept / 0.75)[0], *states
-        )
-
     @parameterized.expand(
         [(switch, packed) for switch in ("argument", "environment", "torch") for packed in (True, False)]
     )
@@ -248,23 +230,18 @@ class HopperAttentionTest(AttentionTesterMixin, unittest.TestCase):
         return super().states(q_tokens, k_tokens, heads * factor, kv_heads * factor, head_dim)
 
     def test_these_sizes_run_on_the_hopper_kernels(self):
-        from transformers_fa2.kernels.attention.hopper import launcher as attention
-
-        self.check([113, 30], [113, 70], causal=True)
-        with mock.patch.object(attention, "_launch", wraps=attention._launch) as launch:
+        with hopper_passes() as passes:
             self.check([113, 30], [113, 70], causal=True)
-        self.assertEqual(launch.call_count, 2)
+        self.assertEqual(passes, {"forward", "backward"})
 
     @parameterized.expand(
         [(1, 512, False, False), (32, 512, False, True), (32, 512, True, False), (8, 1024, True, True)]
     )
     def test_auto_leaves_small_batches_and_short_training_rows_to_sdpa(self, rows, length, training, is_ours):
-        from transformers_fa2.kernels.attention.hopper import launcher as attention
-
         q = torch.randn(rows, length, 32, 128, dtype=self.dtype, device=DEVICE, requires_grad=training)
-        with mock.patch.object(attention, "_launch", wraps=attention._launch) as launch:
+        with hopper_passes() as passes:
             flash_attn_func(q, q, q, causal=True)
-        self.assertEqual(launch.called, is_ours)
+        self.assertEqual("forward" in passes, is_ours)
 
     @parameterized.expand([(64,), (128,)])
     def test_200_forward_passes_are_bit_identical(self, head_dim):

@@ -6,8 +6,12 @@ import torch
 from parameterized import parameterized
 
 from tests.ops.reference import assert_matches, offsets, packed_reference, random_states, with_gradients
-from tests.testing_utils import DEVICE, require_gpu, require_two_gpus
-from transformers_fa2 import flash_attn_func, flash_attn_varlen_func
+from tests.ops.test_kvcache import assert_rows_match
+from tests.ops.test_paged import assert_paged_matches, paged_inputs
+from tests.testing_utils import DEVICE, require_gpu, require_two_gpus, slow
+from transformers_fa2 import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from transformers_fa2.integers import cdiv
+from transformers_fa2.ops.attention.backends.triton import HOPPER_MIN_ELEMENTS
 
 BACKENDS = [("triton",), ("torch",)]
 
@@ -96,3 +100,34 @@ class GpuAttentionTest(unittest.TestCase):
         bad = torch.tensor([0, 40, 9000], dtype=torch.int32, device=DEVICE)
         out = flash_attn_varlen_func(q, k, v, bad, bad, 9000, 9000, causal=True, backend="triton")
         self.assertTrue(torch.equal(out, causal([40, 60], "triton")(q, k, v)))
+
+
+@require_gpu
+class EveryHeadSizeTest(unittest.TestCase):
+    """Each size compiles kernels of its own, and so has a test of its own."""
+
+    def check(self, head_dim):
+        lengths = [203, 1, 130]
+        # With this many heads, a Hopper GPU runs its own kernels on every head size that they take.
+        kv_heads = cdiv(HOPPER_MIN_ELEMENTS, sum(lengths) * head_dim)
+        states = random_states([sum(lengths)], [sum(lengths)], torch.float16, 2 * kv_heads, kv_heads, head_dim)
+        assert_matches(with_gradients(causal(lengths, "triton"), *states), causal_reference(lengths), *states)
+
+        inputs = paged_inputs(states, lengths, lengths, page_size=64)
+        out = inputs.attend(max(lengths), max(lengths), causal=True, backend="triton")
+        assert_paged_matches(out, None, states, lengths, lengths, causal=True)
+
+        q = states[0][: len(lengths), None]
+        cache = {"cache_seqlens": inputs.cu_seqlens_k.diff(), "block_table": inputs.block_table}
+        out = flash_attn_with_kvcache(q, inputs.k_pages, inputs.v_pages, **cache, backend="triton")
+        assert_rows_match(out, q, states[1].split(lengths), states[2].split(lengths))
+
+    @parameterized.expand([*range(8, 257, 8), 320, 512])
+    @slow
+    def test_head_size(self, head_dim):
+        self.check(head_dim)
+
+    @parameterized.expand([7, 33, 59, 111, 121, 129, 255, 383])
+    @slow
+    def test_odd_head_size(self, head_dim):
+        self.check(head_dim)

@@ -1,5 +1,6 @@
-"""The soft cap, sinks, and the route for GPUs that have no flash kernel."""
+"""The soft cap, sinks, ALiBi, large heads, another value size, and the route for GPUs that have no flash kernel."""
 
+import contextlib
 import random
 import sys
 import unittest
@@ -11,22 +12,26 @@ import torch.nn.functional as F
 from parameterized import parameterized
 
 from tests.ops.reference import (
+    SCORE_OPTIONS,
+    assert_finite_part_matches,
+    assert_gradients_match,
     assert_matches,
+    hopper_passes,
     offsets,
     packed_reference,
     random_states,
     reference_attention,
+    score_options,
+    skip_what_flash_attn_lacks,
     with_gradients,
 )
 from tests.testing_utils import (
     DEVICE,
-    ON_GPU,
-    assert_as_accurate,
     on_every_backend,
     require_gpu,
-    skip_in_reference_mode,
+    require_hopper,
 )
-from transformers_fa2 import BackendUnavailableError, flash_attn_varlen_func, flash_attn_with_kvcache
+from transformers_fa2 import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from transformers_fa2.ops import availability
 from transformers_fa2.ops.attention import dispatch
 from transformers_fa2.ops.attention.backends import flash_attn, sdpa
@@ -38,37 +43,132 @@ def varlen(*qkv, lengths=(Q_LENGTHS, K_LENGTHS), **options):
     return flash_attn_varlen_func(*qkv, *map(offsets, lengths), *map(max, lengths), **options)
 
 
-@on_every_backend
-class ScoreOptionsTest(unittest.TestCase):
-    def test_soft_cap(self):
-        skip_in_reference_mode(self)
-        states, options = random_states([17], [19], self.dtype), {"causal": True, "softcap": 0.7}
-        if self.backend == "triton":
-            with self.assertRaisesRegex(BackendUnavailableError, "no soft cap"):
-                varlen(*states[:3], **options, backend=self.backend)
-            return
-        results = with_gradients(lambda *qkv: varlen(*qkv, **options, backend=self.backend), *states)
-        assert_matches(results, lambda *qkv: packed_reference(*qkv, Q_LENGTHS, K_LENGTHS, **options)[0], *states)
+class OptionsTesterMixin:
+    """The packed rows include one with no query, one with no key, and one with more queries than keys."""
 
-    @parameterized.expand([(1,), *[(150,)] * ON_GPU])  # the second is large enough for the Hopper kernels
-    def test_sinks(self, scale):
-        skip_in_reference_mode(self)
-        lengths = [[length * scale for length in side] for side in (Q_LENGTHS, K_LENGTHS)]
-        *qkv, grad = random_states([17 * scale], [19 * scale], self.dtype, head_dim=64)
+    heads, kv_heads, head_dim = 4, 2, 32
+    packed_lengths = [37, 0, 9, 2], [70, 2, 4, 0]
+    dense_lengths = [21] * 2, [35] * 2
 
-        def results(function, dtype):
-            inputs = [it.to(dtype).detach().requires_grad_() for it in (*qkv, torch.tensor([2.0, -1.0], device=DEVICE))]
-            out = function(*inputs[:3], causal=True, sinks=inputs[3])
-            return out, *torch.autograd.grad(out, inputs, grad.to(dtype))
+    def watching(self, names, head_dim):
+        return contextlib.nullcontext()
+
+    def states(self, lengths, head_dim=None, value_dim=None):
+        tokens = [[sum(side)] for side in lengths]
+        return random_states(*tokens, self.dtype, self.heads, self.kv_heads, head_dim or self.head_dim, value_dim)
+
+    def check(self, names=(), dense=False, head_dim=None, value_dim=None, shares_slopes=False, **options):
+        lengths = q_lengths, k_lengths = self.dense_lengths if dense else self.packed_lengths
+        states = self.states(lengths, head_dim, value_dim)
+        largest = max(tensor.shape[-1] for tensor in states)
+        skip_what_flash_attn_lacks(self, names, largest)
+        sequences = None if shares_slopes else len(q_lengths)
+        options = score_options(names, self.dtype, self.heads, max(k_lengths), sequences) | options
+
+        def attend(*qkv, **options):
+            if not dense:
+                return varlen(*qkv, lengths=lengths, backend=self.backend, **options)
+            batches = (tensor.unflatten(0, (len(q_lengths), -1)) for tensor in qkv)
+            return flash_attn_func(*batches, backend=self.backend, **options).flatten(0, 1)
 
         def reference(*qkv, **options):
             return packed_reference(*qkv, *lengths, **options)[0]
 
-        ours = results(
-            lambda *qkv, **options: varlen(*qkv, lengths=lengths, **options, backend=self.backend), self.dtype
-        )
-        for triple in zip(ours, results(reference, self.dtype), results(reference, torch.float64), strict=True):
-            assert_as_accurate(*triple, factor=3)
+        with self.watching(names, largest):
+            assert_gradients_match(attend, reference, states, **options)
+
+    @parameterized.expand(SCORE_OPTIONS)
+    def test_odd_one_option(self, name):
+        self.check([name], causal=True)
+
+    @parameterized.expand([("packed", False), ("dense", True)])
+    def test_odd_soft_cap_and_sinks(self, _, dense):
+        self.check(["softcap", "sinks"], dense, window_size=(19, 5), softmax_scale=0.2)
+
+    @parameterized.expand([("packed", False), ("dense", True)])
+    def test_odd_every_option(self, _, dense):
+        """With no mask, ALiBi also meets the keys after a query."""
+        self.check(SCORE_OPTIONS, dense)
+
+    def test_slopes_that_all_sequences_share(self):
+        self.check(["alibi_slopes"], shares_slopes=True, causal=True)
+
+    @parameterized.expand([("far_below_the_scores", 0.05), ("far_above_the_scores", 50.0)])
+    def test_soft_cap(self, _, softcap):
+        self.check(softcap=softcap, causal=True)
+
+    def test_sinks_far_from_the_scores(self):
+        sinks = torch.tensor([-200.0, 200.0, 8.0, 0.0], dtype=self.dtype, device=DEVICE)
+        self.check(["sinks"], sinks=sinks, causal=True)
+
+    @parameterized.expand([(64, 128), (128, 64), (192, 128), (20, 7)])
+    def test_odd_value_size(self, head_dim, value_dim):
+        self.check(head_dim=head_dim, value_dim=value_dim, causal=True)
+
+    def test_odd_value_size_in_a_dense_batch(self):
+        self.check(dense=True, head_dim=128, value_dim=64)
+
+    def test_log_sum_exp(self):
+        names, lengths = ["softcap", "sinks"], self.packed_lengths
+        skip_what_flash_attn_lacks(self, names)
+        qkv = self.states(lengths)[:3]
+        options = {"window_size": (19, 5), **score_options(names, self.dtype, self.heads, max(lengths[1]))}
+        lse = varlen(*qkv, lengths=lengths, return_attn_probs=True, backend=self.backend, **options)[1]
+        plain = packed_reference(*qkv, *lengths, **options)[1]
+        exact = packed_reference(*(tensor.double() for tensor in qkv), *lengths, **options)[1]
+        assert_finite_part_matches(lse, plain, exact)
+
+
+@on_every_backend
+class OptionsTest(OptionsTesterMixin, unittest.TestCase):
+    @parameterized.expand([(300,), (512,)])
+    def test_odd_large_heads(self, head_dim):
+        self.check(head_dim=head_dim, causal=True)
+
+    def test_odd_large_heads_with_every_option(self):
+        self.check(SCORE_OPTIONS, dense=True, head_dim=512, value_dim=256, causal=True)
+
+    def test_slopes_get_no_gradient(self):
+        skip_what_flash_attn_lacks(self)
+        q, k, v, grad = self.states(self.packed_lengths)
+        slopes = torch.ones(self.heads, device=DEVICE, requires_grad=True)
+        options = {"causal": True, "alibi_slopes": slopes, "backend": self.backend}
+        varlen(q.requires_grad_(), k, v, lengths=self.packed_lengths, **options).backward(grad)
+        self.assertIsNotNone(q.grad)
+        self.assertIsNone(slopes.grad)
+
+    def test_sinks_that_alone_need_a_gradient(self):
+        skip_what_flash_attn_lacks(self, ["sinks"])
+        *qkv, grad = self.states(self.packed_lengths)
+        sinks = score_options(["sinks"], self.dtype, self.heads, 1)["sinks"]
+
+        def attend(q, k, v, sinks):
+            return varlen(q, k, v, lengths=self.packed_lengths, causal=True, sinks=sinks, backend=self.backend)
+
+        alone = with_gradients(lambda sinks: attend(*qkv, sinks), sinks, grad)[-1]
+        torch.testing.assert_close(alone, with_gradients(attend, *qkv, sinks, grad)[-1])
+
+
+@require_hopper
+class HopperOptionsTest(OptionsTesterMixin, unittest.TestCase):
+    """The same tests, on sizes that the Hopper kernels take. They have no ALiBi, which must find the portable ones."""
+
+    backend, dtype, head_dim = "triton", torch.float16, 128
+    packed_lengths = [413, 0, 130, 2, 1], [700, 2, 70, 0, 129]
+    dense_lengths = [301] * 2, [413] * 2
+
+    @contextlib.contextmanager
+    def watching(self, names, head_dim):
+        with hopper_passes() as passes:
+            yield
+        if "alibi_slopes" not in names and head_dim <= 128 and head_dim % 16 == 0:
+            self.assertEqual(passes, {"forward", "backward"})
+
+    @parameterized.expand([(16,), (48,), (112,)])
+    def test_odd_head_size(self, head_dim):
+        # Small heads reach the Hopper kernels only if there are many.
+        self.heads, self.kv_heads = 16, 8
+        self.check(head_dim=head_dim, causal=True)
 
 
 class CaptureTest(unittest.TestCase):
@@ -123,8 +223,8 @@ class NoFlashKernelTest(unittest.TestCase):
         modules = dict.fromkeys(("flash_attn", "flash_attn.flash_attn_interface"), SimpleNamespace())
         with mock.patch.dict(sys.modules, modules), mock.patch.object(torch.version, "hip", "7.0"):
             obstacle = availability.flash_attn_obstacle.__wrapped__
-            self.assertIsNone(obstacle(torch.device("cuda", 7), torch.float16, 128))
-            self.assertIn("float16", obstacle(torch.device("cuda", 7), torch.float32, 128))
+            self.assertIsNone(obstacle(torch.device("cuda", 7), torch.float16))
+            self.assertIn("float16", obstacle(torch.device("cuda", 7), torch.float32))
 
 
 class SkewedCacheTest(unittest.TestCase):

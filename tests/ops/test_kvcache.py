@@ -7,7 +7,14 @@ import numpy as np
 import torch
 from parameterized import parameterized
 
-from tests.ops.reference import random_states, reference_attention
+from tests.ops.reference import (
+    SCORE_OPTIONS,
+    assert_finite_part_matches,
+    random_states,
+    reference_rows,
+    score_options,
+    skip_what_flash_attn_lacks,
+)
 from tests.testing_utils import (
     DEVICE,
     ON_GPU,
@@ -27,18 +34,24 @@ def integers(values):
 
 
 def assert_rows_match(out, q, keys, values, part=0, **options):
-    """`keys` and `values` list each row's tokens."""
-    plain, exact = (
-        torch.stack(
-            [
-                reference_attention(*(t.to(dtype) for t in row), **options)[part]
-                for row in zip(q, keys, values, strict=True)
-            ]
-        )
-        for dtype in (q.dtype, torch.float64)
-    )
-    assert torch.equal(out == torch.inf, exact == torch.inf)
-    assert_as_accurate(*(tensor[exact.isfinite()] for tensor in (out, plain, exact)), factor=3)
+    """`keys` and `values` list each row's tokens. `part` is 0 for the output, and 1 for the log-sum-exp."""
+
+    def reference(dtype):
+        rows = ([row.to(dtype) for row in side] for side in (q, keys, values))
+        return torch.stack(list(reference_rows(*rows, **options))[part])
+
+    assert_finite_part_matches(out, reference(q.dtype), reference(torch.float64), factor=3)
+
+
+def rotated(states, cos, sin, positions, interleaved):
+    """RoPE on the first channels of one row's `(tokens, heads, head_dim)`, in the type of `states`."""
+    cos, sin = (table[positions, None].to(states.dtype) for table in (cos, sin))
+    pairs = torch.arange(cos.shape[-1], device=DEVICE)
+    first, second = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    result = states.clone()
+    result[..., first] = states[..., first] * cos - states[..., second] * sin
+    result[..., second] = states[..., second] * cos + states[..., first] * sin
+    return result
 
 
 @on_every_backend
@@ -82,8 +95,12 @@ class KVCacheTest(unittest.TestCase):
     def test_odd_queries_with_no_key(self):
         self.check([0, 2, 130], queries=4, new=0, splits=2, causal=True)
 
-    @parameterized.expand([(20, 2, 2), (64, 1, 1), (80, 3, 3), (96, 7, 1), (128, 24, 1), (256, 4, 2)])
+    @parameterized.expand(
+        [(20, 2, 2), (64, 1, 1), (80, 3, 3), (96, 7, 1), (128, 24, 1), (256, 4, 2), (300, 4, 2), (512, 4, 2)]
+    )
     def test_odd_heads(self, head_dim, heads, kv_heads):
+        if head_dim > 256:
+            skip_what_flash_attn_lacks(self, head_dim=head_dim)
         self.check([5, 130], heads=heads, kv_heads=kv_heads, head_dim=head_dim, page_size=64, splits=2)
 
     @parameterized.expand(itertools.product((56, 59, 60, 121), (None, 6)))
@@ -128,6 +145,106 @@ class KVCacheTest(unittest.TestCase):
         assert_rows_match(flash_attn_with_kvcache(q, k, v, backend=self.backend), q, k, v)
 
 
+@on_every_backend
+class KVCacheOptionsTest(unittest.TestCase):
+    def check(self, names=(), queries=3, pads=None, rotary=None, sizes=(32, 32), paged=False, splits=2, **options):
+        """Append to three rows, and check the output, the log-sum-exp and the cache. Slots with no key hold NaN.
+
+        `rotary` is the number of rotated channels, and whether they are interleaved.
+        """
+        skip_what_flash_attn_lacks(self, names)
+        lengths, capacity, heads = [0, 77, 20], 96, 4
+        q, k, v, _ = random_states([3, queries], [3, capacity], self.dtype, heads, 2, *sizes)
+        options |= score_options(names, self.dtype, heads, capacity, len(lengths))
+        starts = pads or [0] * 3
+        new_places = [torch.arange(length, length + queries, device=DEVICE) for length in lengths]
+        new = [torch.stack([row[places] for row, places in zip(side, new_places, strict=True)]) for side in (k, v)]
+        slots = torch.arange(capacity, device=DEVICE)
+        is_empty = (slots < integers(starts)[:, None]) | (slots >= integers(lengths)[:, None])
+        # The cache holds the rows in reverse, so that a row's index in it differs from its index in the batch.
+        caches = [tensor.masked_fill(is_empty[..., None, None], torch.nan).flip(0) for tensor in (k, v)]
+        settings = {"cache_seqlens": integers(lengths), "num_splits": splits, "return_softmax_lse": True}
+        if paged:
+            settings["block_table"] = integers(range(18)).view(3, 6).flip(0)
+        else:
+            settings["cache_batch_idx"] = integers([2, 1, 0])
+        if pads:
+            settings["cache_leftpad"] = integers(pads)
+        if rotary:
+            angles = torch.rand(capacity, rotary[0] // 2, generator=torch.Generator().manual_seed(0)) * 2 * torch.pi
+            cos, sin = angles.cos().to(DEVICE, self.dtype), angles.sin().to(DEVICE, self.dtype)
+            settings |= {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": rotary[1]}
+
+        def reference(dtype):
+            """The output, the log-sum-exp, and the keys that the cache should hold."""
+            rows, keys = q.to(dtype, copy=True), k.to(dtype, copy=True)
+            for row, places in enumerate(new_places if rotary else ()):
+                keys[row, places] = rotated(keys[row, places], cos, sin, places, rotary[1])
+                # With no mask, every query takes the position of the first new key.
+                is_masked = options.get("causal") or "window_size" in options
+                rows[row] = rotated(rows[row], cos, sin, places if is_masked else places[:1], rotary[1])
+            outputs, lses = reference_rows(rows, held(keys), held(v.to(dtype)), **options)
+            return torch.stack(outputs), torch.stack(lses), torch.cat(held(keys))
+
+        def held(rows):
+            return [row[start : length + queries] for row, start, length in zip(rows, starts, lengths, strict=True)]
+
+        inputs = [tensor.clone() for tensor in (q, *new)]
+        pages = [cache.view(18, 16, *cache.shape[2:]) if paged else cache for cache in caches]
+        out, lse = flash_attn_with_kvcache(inputs[0], *pages, *inputs[1:], **settings, backend=self.backend, **options)
+        results = out, lse, torch.cat(held(caches[0].flip(0)))
+        names = "out", "the log-sum-exp", "the cache's keys"
+        for name, *triple in zip(names, results, reference(self.dtype), reference(torch.float64), strict=True):
+            assert_as_accurate(*triple, 3, name)
+        self.assertTrue(torch.equal(torch.cat(held(caches[1].flip(0))), torch.cat(held(v))))
+        self.assertEqual(caches[0][..., 0, 0].isfinite().sum(), len(results[2]))
+        self.assertTrue(all(map(torch.equal, inputs, (q, *new))))
+
+    @parameterized.expand(SCORE_OPTIONS)
+    def test_odd_one_score_option(self, name):
+        self.check([name], causal=True)
+
+    @parameterized.expand([(1,), (5,)])
+    def test_odd_every_score_option(self, splits):
+        """The sink must count once, however many parts the keys are split into."""
+        self.check(SCORE_OPTIONS, paged=True, splits=splits)
+
+    @parameterized.expand([("causal", {"causal": True}), ("window", {"window_size": (9, 1)})])
+    def test_odd_left_padding(self, _, options):
+        self.check(pads=[0, 67, 20], **options)
+
+    @parameterized.expand(
+        [
+            ("interleaved", (32, True), {"causal": True}),
+            ("halves", (32, False), {"causal": True, "paged": True}),
+            ("partial_with_a_window", (16, False), {"window_size": (9, 1)}),
+            ("partial_with_no_mask", (16, True), {}),
+        ]
+    )
+    def test_odd_rotary(self, _, rotary, options):
+        self.check(rotary=rotary, **options)
+
+    @parameterized.expand([(1,), (3,)])
+    def test_odd_every_option(self, queries):
+        """A position for RoPE counts the left padding, and a distance for ALiBi does not depend on it."""
+        self.check(SCORE_OPTIONS, queries, pads=[0, 5, 19], rotary=(16, True), causal=True)
+
+    @parameterized.expand([(32, 64), (192, 128), (20, 7)])
+    def test_odd_value_size(self, head_dim, value_dim):
+        self.check(sizes=(head_dim, value_dim), paged=True, causal=True)
+
+    @parameterized.expand([("empty_rows", 8), ("empty_cache", 0)])
+    def test_sinks_with_no_key(self, _, capacity):
+        skip_what_flash_attn_lacks(self, ["sinks"])
+        q, k, v, _ = random_states([2, 1], [2, capacity], self.dtype, 4, 2)
+        options = score_options(["sinks"], self.dtype, 4, 1)
+        results = flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=integers([0, 0]), return_softmax_lse=True, backend=self.backend, **options
+        )
+        for part, result in enumerate(results):
+            assert_rows_match(result, q, k[:, :0], v[:, :0], part, **options)
+
+
 @require_gpu
 class LargeCacheTest(unittest.TestCase):
     def test_more_than_two_to_the_31_elements(self):
@@ -159,8 +276,13 @@ class ArgumentTest(unittest.TestCase):
             ({"cache_seqlens": None}, ValueError, "together"),
             ({"v": None}, ValueError, "together"),
             ({"block_table": torch.tensor([[0], [2]])}, ValueError, "block_table holds 2"),
-            ({"rotary_cos": torch.ones(8, 8)}, NotImplementedError, "rotary_cos"),
-            ({"cache_leftpad": torch.ones(2)}, NotImplementedError, "cache_leftpad"),
+            ({"rotary_cos": torch.ones(8, 8)}, ValueError, "rotary_sin"),
+            (dict.fromkeys(("rotary_cos", "rotary_sin"), torch.ones(8, 16)), ValueError, "16"),
+            ({"cache_leftpad": torch.ones(2)}, ValueError, "cache_leftpad"),
+            ({"alibi_slopes": torch.ones(3)}, ValueError, "alibi_slopes"),
+            ({"sinks": torch.ones(3)}, ValueError, "sinks"),
+            ({"softcap": -1.0}, ValueError, "softcap"),
+            ({"v": torch.ones(2, 1, 1, 8)}, ValueError, r"\(2, 1, 1, 8\)"),
         ]
     )
     def test_bad_argument_writes_nothing(self, change, error, message):
