@@ -20,7 +20,7 @@ $(VENV)/installed: setup.py
 $(VENV)/oldest: | $(VENV)/installed
 	$(PIP) --target $@ --no-deps transformers==5.17.0 huggingface_hub==1.33.0 httpx httpcore certifi \
 		jinja2==3.1.0 numpy==2.0.0 psutil==6.0.0 rich==14.0.0 safetensors==0.8.0 typer==0.20.0 click==8.3.0 \
-		pandas==2.3.3 pytz
+		pandas==2.3.3 pytz wrapt==1.17.0
 
 $(VENV)/triton-%: | $(VENV)/installed
 	$(PIP) --target $@ --no-deps 'triton==$*.*'

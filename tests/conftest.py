@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -34,6 +35,21 @@ def speed_up_the_interpreter():
 
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
     speed_up_the_interpreter()
+
+
+def pose_as(capability):
+    """Make the package choose as on an older GPU, and Triton multiply as it would there."""
+    os.environ["DISABLE_MMA_V3"] = "1"
+    from transformers_fa2.kernels import devices
+
+    with mock.patch("torch.cuda.get_device_capability", return_value=divmod(capability, 10)):
+        for device in ("cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))):
+            devices.capability(torch.device(device))  # it remembers the answer
+
+
+if "POSE_AS_SM" in os.environ:
+    torch.cuda.init()
+    pose_as(int(os.environ["POSE_AS_SM"]))
 
 
 @pytest.fixture(autouse=True)

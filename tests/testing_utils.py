@@ -17,7 +17,7 @@ DEVICE = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").d
 RUN_SLOW = os.environ.get("RUN_SLOW") == "1"
 ON_GPU = DEVICE.type == "cuda"
 HAS_TRITON = triton_obstacle(DEVICE, torch.float16, 64) is None
-HAS_FLASH_ATTN = flash_attn_obstacle(DEVICE, torch.float16, 64) is None
+HAS_FLASH_ATTN = flash_attn_obstacle(DEVICE, torch.float16) is None
 
 require_gpu = unittest.skipUnless(ON_GPU, "needs a GPU")
 require_hopper = unittest.skipUnless(is_hopper(DEVICE), "needs a Hopper GPU")

@@ -18,39 +18,67 @@ from transformers_fa2 import kernels
 from transformers_fa2.kernels import Norm, configs
 from transformers_fa2.kernels.activation import activation, activation_gradients
 from transformers_fa2.kernels.append import Fp8Cache, rotate_append
+from transformers_fa2.kernels.attention import Inputs, Scoring
 from transformers_fa2.kernels.attention.hopper.launcher import HopperAttention
-from transformers_fa2.kernels.attention.paged import Keys, decode
-from transformers_fa2.kernels.attention.portable import Attention, strides
+from transformers_fa2.kernels.attention.layout import strides
+from transformers_fa2.kernels.attention.paged import Pages, attend_to_pages
+from transformers_fa2.kernels.attention.portable import Attention
 from transformers_fa2.kernels.cross_entropy import log_sum_exp, logit_gradients
-from transformers_fa2.kernels.fp8.decode import fp8_decode
 from transformers_fa2.kernels.fp8.pointwise import add_scaled, expand, quantize
 from transformers_fa2.kernels.linear import Scales, streamed_linear
 from transformers_fa2.kernels.norm import norm_gradients, normalize
 from transformers_fa2.kernels.rotary import rotate
 
 # The most that one block may have, by compute capability.
-SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 
 
-def attention(head_dim, dtype, packed, dropout, launcher_class=Attention):
-    q = torch.zeros(1, 32, 8, head_dim, dtype=dtype)
+def scoring(dtype, *features):
+    return Scoring(
+        softmax_scale=1.0,
+        softcap=30.0 if "softcap" in features else None,
+        alibi_slopes=torch.zeros(2, 8) if "alibi" in features else None,
+        sinks=torch.zeros(8, dtype=dtype) if "sinks" in features else None,
+        dropout_p=0.1 if "dropout" in features else None,
+        seed=torch.zeros(2, dtype=torch.int64) if "dropout" in features else None,
+    )
+
+
+def attention(head_dim, value_dim, dtype, packed, *features, launcher_class=Attention):
+    q, k, v = (torch.zeros(1, 32, *sizes, dtype=dtype) for sizes in ((8, head_dim), (2, head_dim), (2, value_dim)))
     offsets = torch.tensor([0, 32], dtype=torch.int32) if packed else None
-    seed = torch.zeros(2, dtype=torch.int64) if dropout else None
-    launcher = launcher_class(q, q[:, :, :2], q[:, :, :2], offsets, offsets, (-1, 0), 1.0, 0.1 * dropout, seed)
-    out, lse = launcher.forward()
-    launcher.backward(out, out, lse)
+    inputs = Inputs(q, k, v, scoring(dtype, *features), offsets, offsets)
+    launcher = launcher_class(inputs, (-1, 0))
+    out, lse = launcher.forward(inputs)
+    if launcher_class is Attention or head_dim <= 128:
+        launcher.backward(inputs, out, out, lse, deterministic=False)
 
 
-def hopper_attention(head_dim, dtype, packed):
-    if configs.is_hopper(torch.device("cpu")):
-        attention(head_dim, dtype, packed, False, HopperAttention)
+def hopper_attention(*arguments):
+    attention(*arguments, launcher_class=HopperAttention)
 
 
-def decoding(head_dim, dtype, queries, page_size, indirect):
+def hopper_pages(head_dim, dtype, group, page_size):
+    q, pages = torch.zeros(1, 32, 2 * group, head_dim, dtype=dtype), torch.zeros(2, page_size, 2, head_dim, dtype=dtype)
+    offsets, table = torch.tensor([0, 32], dtype=torch.int32), torch.zeros(1, 2, dtype=torch.int32)
+    inputs = Inputs(q, pages, pages, scoring(dtype), offsets, offsets, table)
+    HopperAttention(inputs, (-1, 0)).forward(inputs)
+
+
+def paged(head_dim, dtype, queries, page_size, layout, *features):
     q, cache = torch.zeros(2, queries, 8, head_dim, dtype=dtype), torch.zeros(2, 64, 2, head_dim, dtype=dtype)
-    table = lengths = torch.zeros(2, 2, dtype=torch.int64 if indirect else torch.int32)
-    pool = table if indirect else cache
-    decode(q, Keys(pool, pool, strides(cache), strides(cache), 2, page_size, table, lengths), (-1, 0), 1.0, 8)
+    table = lengths = torch.zeros(2, 2, dtype=torch.int64 if layout == "indirect" else torch.int32)
+    pool, left_pad = table if layout == "indirect" else cache, lengths if layout == "left-padded" else None
+    pages = Pages(pool, pool, (strides(cache),) * 2, 2, head_dim, page_size, table, lengths, left_pad=left_pad)
+    offsets = torch.zeros(3, dtype=torch.int32) if layout == "ragged" else None
+    attend_to_pages(q, pages, (-1, 0), scoring(dtype, *features), 8, offsets)
+
+
+def fp8_pages(head_dim, dtype, queries, *features):
+    q, pool = torch.zeros(1, queries, 8, head_dim, dtype=dtype), torch.zeros(16, dtype=torch.float8_e4m3fn)
+    offsets = torch.zeros(2, dtype=torch.int32)
+    pages = Pages(pool, pool, None, 2, head_dim, 64, offsets[None], offsets)
+    attend_to_pages(q, pages, (-1, 0), scoring(dtype, *features), 8, offsets)
 
 
 def fused_layer(tokens, dtype, has_biases):
@@ -92,32 +120,50 @@ def fp8_layer(tokens, inputs, dtype, head_dim, is_static):
     states, addresses = (torch.zeros(2, 8, head_dim, dtype=dtype),) * 3, torch.zeros(2, dtype=torch.int64)
     pools, fp8 = (addresses, addresses), Fp8Cache(64, True, (static, static))
     rotate_append(states, (x[:, :64],) * 2, ((None, None),) * 2, 0.0, pools, addresses, fp8)
-    fp8_decode(states[0][:, None], pools, addresses, addresses, 2, 64, -1, 1.0, 8)
+    pages = Pages(*pools, None, 2, head_dim, 64, addresses, addresses)
+    attend_to_pages(states[0][:, None], pages, (-1, 0), scoring(dtype), 8)
 
 
 # Every row of the tile tables, and each compile-time option at least once.
 CASES = [
-    (attention, 64, torch.float16, False, False),
-    (attention, 128, torch.bfloat16, True, False),
-    (attention, 256, torch.bfloat16, True, False),
-    (attention, 80, torch.float16, True, True),
-    (hopper_attention, 64, torch.float16, True),
-    (hopper_attention, 96, torch.bfloat16, False),
-    (hopper_attention, 128, torch.bfloat16, True),
-    (decoding, 128, torch.bfloat16, 1, 64, True),
-    (decoding, 80, torch.float16, 9, 16, False),
-    (decoding, 256, torch.float16, 9, 0, False),
-    (decoding, 59, torch.float16, 9, 0, False),
-    (decoding, 60, torch.bfloat16, 9, 16, False),
+    (attention, 128, 128, torch.bfloat16, True),
+    (attention, 256, 256, torch.bfloat16, True),
+    (attention, 512, 512, torch.bfloat16, True),
+    (attention, 64, 48, torch.float16, False, "softcap", "alibi", "sinks", "dropout"),
+    (paged, 128, torch.bfloat16, 1, 64, "indirect"),
+    (paged, 128, torch.bfloat16, 99, 64, "ragged"),
+    (paged, 256, torch.float16, 9, 0, "dense"),
+    (paged, 512, torch.float16, 9, 64, "dense"),
     (fused_layer, 1, torch.bfloat16, False),
-    (fused_layer, 64, torch.float16, True),
     (training_layer, 5120, torch.bfloat16, "silu", False),
+]
+# These add no larger tile, so they run only for one GPU with `wgmma` and for one without.
+OPTION_CASES = [
+    (paged, 80, torch.float16, 9, 16, "left-padded", "softcap", "alibi", "sinks"),
+    (paged, 59, torch.float16, 9, 0, "dense"),
+    (paged, 60, torch.bfloat16, 9, 16, "dense"),
+    (fused_layer, 64, torch.float16, True),
     (training_layer, 64, torch.float16, "gelu_tanh", True),
 ]
 FP8_CASES = [
     (fp8_layer, 1, 4096, torch.bfloat16, 128, False),
     (fp8_layer, 64, 14336, torch.float16, 256, True),
     (fp8_layer, 128, 4096, torch.bfloat16, 80, False),
+    (fp8_pages, 128, torch.bfloat16, 99, "softcap", "sinks"),
+    (fp8_pages, 512, torch.bfloat16, 1),
+]
+HOPPER_CASES = [
+    (hopper_attention, 64, 64, torch.float16, True),
+    (hopper_attention, 96, 80, torch.bfloat16, False, "softcap", "sinks", "dropout"),
+    (hopper_attention, 128, 128, torch.bfloat16, True),
+    (hopper_attention, 256, 256, torch.bfloat16, True),
+    (hopper_pages, 128, torch.bfloat16, 7, 64),
+]
+JOBS = [
+    *itertools.product(SHARED_BYTES, CASES),
+    *itertools.product((89, 90), OPTION_CASES),
+    *itertools.product((89, 90, 100, 120), FP8_CASES),
+    *itertools.product((90,), HOPPER_CASES),
 ]
 
 
@@ -134,7 +180,7 @@ def compile_case(capability, case):
     with compiling_for(capability) as compiled:
         launch(*arguments)
     if unsafe := [kernel.name for kernel in compiled if shares_a_descriptor_base(kernel)]:
-        raise RuntimeError(f"{unsafe[0]}{tuple(arguments)} may be miscompiled for sm{capability}; see `decode_tile`.")
+        raise RuntimeError(f"{unsafe[0]}{tuple(arguments)} may be miscompiled for sm{capability}; see `paged_tile`.")
     return [
         (capability, kernel.name, arguments, kernel.metadata.shared, *registers_and_stack(kernel))
         for kernel in compiled
@@ -149,8 +195,7 @@ def kernel_names():
 
 def main():
     with ProcessPoolExecutor(min(os.cpu_count(), 8)) as pool:
-        jobs = zip(*itertools.product(SHARED_BYTES, CASES), *itertools.product((89, 90), FP8_CASES), strict=True)
-        results = list(itertools.chain.from_iterable(pool.map(compile_case, *jobs)))
+        results = list(itertools.chain.from_iterable(pool.map(compile_case, *zip(*JOBS, strict=True))))
     faults = [f"{name} is in no case" for name in kernel_names() - {result[1] for result in results}]
     for capability, name, arguments, shared, registers, stack in results:
         line = f"Triton {triton.__version__} sm{capability} {name}{tuple(arguments)}"

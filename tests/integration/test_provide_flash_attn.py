@@ -158,7 +158,6 @@ class ProvideTest(unittest.TestCase):
         provide_flash_attn()
         self.assertEqual(check_imports(modeling), [])
 
-    @unittest.expectedFailure  # `flash_attn_obstacle` does not look for the stand-in's marker yet.
     def test_our_back_ends_do_not_take_the_stand_in_for_flash_attn(self):
         """`auto` asks the same function, and on an AMD GPU it would otherwise call itself without end."""
         provide_flash_attn()
@@ -166,4 +165,4 @@ class ProvideTest(unittest.TestCase):
         with self.assertRaisesRegex(BackendUnavailableError, "stand-in"):
             transformers_fa2.flash_attn_func(q, q, q, backend="flash_attn")
         with mock.patch.object(torch.version, "hip", "7.0"):
-            self.assertIn("stand-in", flash_attn_obstacle(torch.device("cuda"), torch.float16, 64))
+            self.assertIn("stand-in", flash_attn_obstacle(torch.device("cuda"), torch.float16))

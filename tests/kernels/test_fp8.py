@@ -13,15 +13,16 @@ from tests.testing_utils import DEVICE, HAS_TRITON, ON_GPU, assert_as_accurate, 
 from transformers_fa2.cache import PAGE_SIZE, Fp8Pool
 from transformers_fa2.kernels import Norm
 from transformers_fa2.ops import fp8 as fp8_ops
+from transformers_fa2.ops.attention import Options
 from transformers_fa2.ops.fp8 import FP8, from_fp8, to_fp8
 from transformers_fa2.ops.fp8_linear import fp8_linear
 
 if HAS_TRITON:
     from transformers_fa2.kernels.append import Fp8Cache, rotate_append
     from transformers_fa2.kernels.configs import streams_weights
-    from transformers_fa2.kernels.fp8.decode import fp8_decode
     from transformers_fa2.kernels.fp8.pointwise import add_scaled, expand, quantize
     from transformers_fa2.kernels.linear import Scales, streamed_linear
+    from transformers_fa2.ops.kvcache.fused import decode_pages
 
 
 def static_scale(value):
@@ -163,8 +164,8 @@ class Fp8KernelTest(unittest.TestCase):
             pool.write(own[: row.shape[1]], row, no_scales)
         addresses = torch.tensor([table.data_ptr(), width, *(part.data_ptr() for part in pool.pages)], device=DEVICE)
         lengths = torch.tensor([row.shape[1] for row in rows], device=DEVICE)
-        pages = (addresses[2], addresses[3]), addresses[:2], lengths, heads[0], PAGE_SIZE
-        out = fp8_decode(q, *pages, left, heads[1] ** -0.5, splits)
+        pages, options = ((addresses[2], addresses[3]), addresses[:2], lengths), Options(heads[1] ** -0.5, left)
+        out = decode_pages(q, *pages, options, kv_heads=heads[0], page_size=PAGE_SIZE, is_fp8=True, splits=splits)
 
         def reference(dtype):
             pairs = zip(q.to(dtype), rows, strict=True)

@@ -1,13 +1,16 @@
 """Forward passes that continue a cache."""
 
 import itertools
+from unittest import mock
 
 import torch
 from parameterized import parameterized
 from transformers import DynamicCache, StaticCache
 
 from tests.model_tester import alone, random_ids, tensor
+from tests.testing_utils import ON_GPU, skip_in_reference_mode
 from transformers_fa2 import FlashCache, patch
+from transformers_fa2.cache import Pool
 from transformers_fa2.compat import CACHE
 
 MASKS = {"unpadded": [[1] * 7] * 2, "padded": [[0, 0, 0, 0, 1, 1, 1], [1, 1, 0, 1, 0, 1, 1]]}
@@ -34,6 +37,23 @@ class CacheTesterMixin:
         steps = zip(input_ids.split([2, 1, 1], dim=1), positions.split([2, 1, 1], dim=1), strict=True)
         logits = [models.ours(ids, position_ids=own, **{CACHE: cache}).logits[0] for ids, own in steps]
         models.assert_matches(torch.cat(logits), lambda m: alone(m, input_ids, [[1] * 4], positions))
+
+    @parameterized.expand([("no_window", None), ("window", 70)])
+    def test_the_kernels_continue_a_flash_cache_in_place(self, _, window):
+        skip_in_reference_mode(self)
+        # On a GPU the batch is large enough for the Hopper kernel.
+        chunk, copies = (200, 8) if ON_GPU else (20, 1)
+        models, length = self.models(**self.tester.window(window) if window else {}), 70 + 2 * chunk
+        mask = [[1] * length, [0] * 60 + [1] * 13 + [0] * (length - 74) + [1]] * copies
+        with mock.patch.object(Pool, "read", autospec=True, side_effect=Pool.read) as read:
+            self.check_steps(models, mask, [70, chunk, chunk], FlashCache(models.ours.config))
+        if window is None:  # a chunk that outruns its window is not stored whole, and so is gathered
+            self.assertEqual(read.called, self.backend in ("torch", "flash_attn"))
+
+    def test_a_head_size_above_256(self):
+        if self.backend == "flash_attn":
+            self.skipTest("flash-attn has no sinks and no head size above 256")
+        self.check_generation(self.models(head_dim=320), MASKS["padded"][:1])
 
     def test_flash_cache_reads_back_in_the_stock_shape(self):
         models, input_ids, mask = self.models(), random_ids(2, 7), tensor(MASKS["padded"])

@@ -18,7 +18,9 @@ from tests.mixins.generation import RIGHT
 from tests.model_tester import alone, in_type, random_ids, tensor
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu, skip_in_reference_mode, skip_when_interpreted
 from transformers_fa2 import FlashCache, describe, fp8, patch
+from transformers_fa2.cache import Fp8Pool
 from transformers_fa2.compat import CACHE
+from transformers_fa2.ops.fp8 import has_fp8_tensor_cores
 from transformers_fa2.runtime.cuda_graphs import graphs_of
 
 FP8 = torch.float8_e4m3fn
@@ -142,6 +144,18 @@ class Fp8TesterMixin:
         output = ours.generate(random_ids(rows, 4), max_new_tokens=3, **DETAILS)
         logits = torch.stack(output.logits, 1)
         self.assert_rounds_alike(logits, lambda m: m(output.sequences[:, :-1]).logits[:, -3:], eager, ours)
+
+    @torch.no_grad()
+    def test_fp8_pages_are_not_expanded_for_ragged_steps(self):
+        eager, ours = self.quantized()
+        mask = tensor([[1] * 30, [0] * 4 + [1] * 8 + [0] * 17 + [1]])
+        input_ids, cache, logits = random_ids(*mask.shape), FlashCache(ours.config), []
+        with mock.patch.object(Fp8Pool, "read", autospec=True, side_effect=Fp8Pool.read) as read:
+            for start, end in ((0, 9), (9, 29), (29, 30)):
+                logits.append(ours(input_ids[:, start:end], mask[:, :end], **{CACHE: cache}).logits)
+        has_kernel = self.backend in ("triton", "auto") and (not ON_GPU or has_fp8_tensor_cores(DEVICE))
+        self.assertEqual(read.called, not has_kernel)
+        self.assert_rounds_alike(torch.cat(logits, 1)[mask > 0], lambda m: alone(m, input_ids, mask), eager, ours)
 
     def test_fp8_checkpoint_loads_onto_the_fast_path(self):
         skip_when_interpreted(self)

@@ -1,8 +1,11 @@
 """Argument checks, the custom ops' contracts, and the choice of back end."""
 
+import functools
+import gc
 import subprocess
 import sys
 import unittest
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -11,11 +14,12 @@ from parameterized import parameterized
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.ops.reference import assert_matches, offsets, packed_reference, random_states, with_gradients
-from tests.testing_utils import DEVICE, HAS_FLASH_ATTN, on_every_backend, require_triton, skip_in_reference_mode
+from tests.testing_utils import DEVICE, HAS_FLASH_ATTN, ON_GPU, on_every_backend, require_triton, skip_in_reference_mode
 from transformers_fa2 import BackendUnavailableError, flash_attn_func, flash_attn_varlen_func
 from transformers_fa2.ops import availability
-from transformers_fa2.ops.attention import Traits
+from transformers_fa2.ops.attention import AttentionArgs, Offsets, Options
 from transformers_fa2.ops.attention.backends import aten_flash, choice, per_document, triton
+from transformers_fa2.ops.attention.custom_op import FlatCall
 
 
 class ArgumentTest(unittest.TestCase):
@@ -23,7 +27,7 @@ class ArgumentTest(unittest.TestCase):
         [
             ({"softcap": -1.0}, ValueError, "softcap"),
             ({"sinks": torch.zeros(3)}, ValueError, "sinks.*2 heads"),
-            ({"alibi_slopes": torch.ones(2)}, NotImplementedError, "alibi_slopes"),
+            ({"alibi_slopes": torch.ones(3)}, ValueError, r"alibi_slopes.*\(2,\) or \(1, 2\)"),
             ({"backend": "cuda"}, ValueError, "backend must be one of"),
             ({"dropout_p": 1.0}, ValueError, "dropout_p"),
             ({"softmax_scale": -1.0}, ValueError, "softmax_scale"),
@@ -59,26 +63,9 @@ class CustomOpTest(unittest.TestCase):
     def test_opcheck(self, packed):
         q, k, v, _ = (tensor.requires_grad_() for tensor in random_states([1, 12], [1, 12], torch.float32))
         cu_seqlens = offsets([5, 7]) if packed else None
-        arguments = (
-            q,
-            k,
-            v,
-            None,
-            cu_seqlens,
-            None,
-            cu_seqlens,
-            None,
-            12,
-            12,
-            0.2,
-            -1,
-            0,
-            0.0,
-            False,
-            0.0,
-            True,
-            "torch",
-        )
+        sinks = torch.ones(2, device=DEVICE, requires_grad=True) if packed else None
+        ends = None if cu_seqlens is None else Offsets(cu_seqlens, 12)
+        arguments = tuple(FlatCall.of(AttentionArgs(q, k, v, ends, ends, Options(0.2, -1, 0), sinks), True, "torch"))
         results = torch.library.opcheck(torch.ops.transformers_fa2.flash_attn_forward, arguments)
         self.assertEqual(set(results.values()), {"SUCCESS"})
 
@@ -112,7 +99,7 @@ class CustomOpTest(unittest.TestCase):
 class ChoiceTest(unittest.TestCase):
     """The choice on GPUs that this machine may not have."""
 
-    traits = Traits(torch.device("cuda", 7), torch.float16, 128, 4, packed=True)
+    variant = triton.Variant(torch.device("cuda", 7), torch.float16, 128, 128, 4, packed=True)
 
     def pose_as(self, capability, triton_failure=None, launch_failure=None):
         for patcher in (
@@ -125,24 +112,33 @@ class ChoiceTest(unittest.TestCase):
             self.enterContext(patcher)
         availability.report_fallback.cache_clear()
 
+    def choose(self, backend="auto", sequences=1, suits_hopper=True, **changes):
+        traits = choice.Traits(self.variant._replace(**changes), sequences, suits_hopper)
+        chosen = choice.choose_implementation(backend, traits).implementation
+        return {True: "hopper", False: "portable", None: chosen}[getattr(chosen, "hopper", None)]
+
     @parameterized.expand(
         [
-            ((9, 0), {}, triton.HOPPER),
-            ((9, 0), {"dropout": True}, triton.PORTABLE),
-            ((9, 0), {"head_dim": 256}, triton.PORTABLE),
-            ((9, 0), {"suits_hopper": False}, triton.PORTABLE),
+            ((9, 0), {}, "hopper"),
+            ((9, 0), {"features": ("dropout", "softcap", "sinks")}, "hopper"),
+            ((9, 0), {"features": ("alibi_slopes",)}, "portable"),
+            ((9, 0), {"head_dim": 256}, "hopper"),
+            ((9, 0), {"value_dim": 512}, "portable"),
+            ((9, 0), {"suits_hopper": False}, "portable"),
             ((8, 0), {}, aten_flash),
-            ((8, 0), {"deterministic": True}, triton.PORTABLE),
-            ((8, 9), {"sequences": 80_000}, triton.PORTABLE),
+            ((8, 0), {"features": ("sinks",)}, aten_flash),
+            ((8, 0), {"features": ("softcap",)}, "portable"),
+            ((8, 0), {"features": ("block_table",)}, "portable"),
+            ((8, 0), {"features": ("deterministic",)}, "portable"),
+            ((8, 0), {"head_dim": 512}, "portable"),
+            ((8, 9), {"sequences": 80_000}, "portable"),
             ((9, 0), {"dtype": torch.float32}, per_document),
         ]
     )
     def test_auto(self, capability, change, implementation):
         self.pose_as(capability)
         with self.assertNoLogs(availability.logger):
-            self.assertIs(
-                choice.choose_implementation("auto", self.traits._replace(**change)).implementation, implementation
-            )
+            self.assertEqual(self.choose(**change), implementation)
 
     @parameterized.expand(
         [
@@ -154,20 +150,65 @@ class ChoiceTest(unittest.TestCase):
     def test_auto_falls_back_once_and_a_named_back_end_raises(self, capability, failure, implementation, reason):
         self.pose_as(capability, **failure)
         with self.assertLogs(availability.logger) as logs:
-            for _ in range(3):
-                self.assertIs(choice.choose_implementation("auto", self.traits).implementation, implementation)
+            self.assertEqual([self.choose() for _ in range(3)], [implementation] * 3)
         self.assertEqual(len(logs.output), 1)
         self.assertIn(reason, logs.output[0])
         with self.assertRaisesRegex(BackendUnavailableError, reason):
-            choice.choose_implementation("triton", self.traits)
+            self.choose("triton")
 
     def test_an_uncompilable_hopper_kernel_gives_way_to_the_portable_ones(self):
         self.pose_as((9, 0))
         triton.launch_obstacle.side_effect = lambda hopper, *_: "no Gluon" if hopper else None
         with self.assertLogs(availability.logger) as logs:
-            for backend in ("auto", "triton"):
-                self.assertIs(choice.choose_implementation(backend, self.traits).implementation, triton.PORTABLE)
+            self.assertEqual([self.choose("auto"), self.choose("triton")], ["portable"] * 2)
         self.assertEqual(["no Gluon" in line for line in logs.output], [True])
+
+
+@require_triton
+class PreparedLaunchTest(unittest.TestCase):
+    """Calls of one shape share a launcher, whatever else differs. On Hopper these sizes reach its kernels."""
+
+    lengths = [300, 724] if ON_GPU else [9, 14]
+
+    def setUp(self):
+        self.states = random_states([sum(self.lengths)], [sum(self.lengths)], torch.float16, 2, 2, 64)
+
+    def attend(self, *qkv, ends=None):
+        ends = offsets(self.lengths) if ends is None else ends
+        return flash_attn_varlen_func(*qkv, ends, ends, 724, 724, causal=True, backend="triton")
+
+    def reference(self, *qkv):
+        return packed_reference(*qkv, self.lengths, self.lengths, causal=True)[0]
+
+    def test_odd_other_strides_addresses_and_offsets(self):
+        heads_first = [it.transpose(0, 1).contiguous().transpose(0, 1) for it in self.states]
+        shifted = [torch.cat((it.new_zeros(1), it.flatten()))[1:].view(it.shape) for it in self.states]
+        for states in (self.states, heads_first, shifted, self.states):
+            self.lengths = self.lengths[::-1]
+            ends = offsets([0, *self.lengths])[1:]
+            results = with_gradients(functools.partial(self.attend, ends=ends), *states)
+            assert_matches(results, self.reference, *self.states)
+
+    def test_saved_tensors_that_come_back_with_other_strides(self):
+        *qkv, grad = self.states
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+            results = with_gradients(self.attend, *torch.stack(qkv, dim=1).unbind(1), grad)
+        assert_matches(results, self.reference, *self.states)
+
+    def test_it_keeps_no_tensor_alive(self):
+        states = [it.clone() for it in self.states]
+        with_gradients(self.attend, *states)
+        storages = [weakref.ref(it.untyped_storage()) for it in states]
+        del states
+        gc.collect()  # Triton's interpreter leaves cycles
+        self.assertEqual([storage() is None for storage in storages], [True] * 4)
+
+    def test_offsets_that_change_before_the_backward_pass_raise(self):
+        ends = offsets(self.lengths)
+        out = self.attend(*(it.requires_grad_() for it in self.states[:3]), ends=ends)
+        ends[1] += 1
+        with self.assertRaisesRegex(RuntimeError, "modified by an inplace operation"):
+            out.sum().backward()
 
 
 class UnavailableTest(unittest.TestCase):
@@ -183,8 +224,8 @@ class UnavailableTest(unittest.TestCase):
 
     @require_triton
     def test_head_size_past_the_limit(self):
-        q = torch.ones(1, 4, 1, 272, dtype=torch.float16, device=DEVICE)
-        with self.assertRaisesRegex(BackendUnavailableError, "272"):
+        q = torch.ones(1, 4, 1, 528, dtype=torch.float16, device=DEVICE)
+        with self.assertRaisesRegex(BackendUnavailableError, "528"):
             flash_attn_func(q, q, q, backend="triton")
         torch.testing.assert_close(flash_attn_func(q, q, q, window_size=(1, 0)), q)
 

@@ -190,6 +190,13 @@ class HopperPagedTest(PagedTesterMixin, unittest.TestCase):
         keys = random.Random(0).choices(range(1, 900), k=150)
         self.check(([*[1] * 150, 1100], [*keys, 3100]), page_size=64, causal=True, window_size=window_size)
 
+    def test_few_queries_on_many_keys_take_the_kernel_that_splits_the_keys(self):
+        states = random_states([32], [4096], self.dtype, 16, 4, 128)
+        with hopper_passes() as passes:
+            out = paged_inputs(states, [32], [4096], 64).attend(32, 4096, causal=True, backend="triton")
+        self.assertEqual(passes, set())
+        assert_paged_matches(out, None, states, [32], [4096], causal=True)
+
 
 @require_gpu
 class PagedGpuTest(unittest.TestCase):

@@ -162,4 +162,5 @@ def _is_faster_masked(metadata: AttentionMetadata, args: AttentionArgs, backend:
     """Whether a padded batch is so small that gathering its real tokens would cost more than it saves."""
     q, keys = args.q, args.k.shape[1]
     is_small = keys <= MAX_MASKED_LENGTH or (not q.is_cpu and q.numel() * keys < HOPPER_MIN_WORK)
-    return backend == "auto" and not metadata.is_packed and is_small
+    needs_eager = not q.is_cpu and (args.options.softcap > 0 or args.sinks is not None)  # slower than any kernel
+    return backend == "auto" and not metadata.is_packed and is_small and not needs_eager

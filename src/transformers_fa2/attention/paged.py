@@ -2,12 +2,18 @@
 
 from torch import Tensor
 
-from ..cache import CacheStep, Fp8Pool, Pool
+from ..cache import PAGE_SIZE, CacheStep, Fp8Pool, Pool
 from ..ops.attention import AttentionArgs, Offsets, attend
+from ..ops.availability import inference_obstacle, is_hopper
+from ..ops.fp8 import has_fp8_tensor_cores
+from ..ops.kvcache import attend_to_fp8_pages
 from .metadata import AttentionMetadata
 
 # On a GPU a dense batch goes to cuDNN, which plans anew for each length. That pays only for long prompts.
 MIN_DENSE_LENGTH = 4096
+# Where more queries than this read each key, a copy of the keys pays for itself through the faster kernel that can then
+# read it. That does not hold for 16-bit pages on Hopper, where the same kernel reads both.
+MAX_MEAN_QUERIES_IN_PLACE = 256
 
 
 def attend_paged(metadata: AttentionMetadata, layer: int, args: AttentionArgs, backend: str) -> Tensor:
@@ -18,20 +24,47 @@ def attend_paged(metadata: AttentionMetadata, layer: int, args: AttentionArgs, b
     pool = step.block_manager.write(layer, step, k, v)
     if step.is_decode and not (args.needs_gradient or args.options.dropout_p or isinstance(pool, Fp8Pool)):
         rows, (k_pages, v_pages) = q.unflatten(0, (len(step.counts), -1)), pool.pages.unbind()
-        output = step.reader(q.device, args.options).attend(rows, k_pages, v_pages, backend)[0].flatten(0, 1)
+        reader = step.reader(q.device, args.options)
+        output = reader.attend(args._replace(q=rows, k=k_pages, v=v_pages), backend)[0].flatten(0, 1)
     else:
         documents = metadata.cu_seqlens_q if metadata.is_packed else None
-        output = attend_gathered(step, pool, args._replace(q=q, k=k, v=v), backend, documents)
+        output = attend_ragged(step, pool, args._replace(q=q, k=k, v=v), backend, documents)
     return output[None] if metadata.is_flat else metadata.pad(output[None])
 
 
-def attend_gathered(
+def attend_ragged(
     step: CacheStep, pool: Pool, args: AttentionArgs, backend: str, documents: Offsets | None = None
+) -> Tensor:
+    """Attention for any number of new tokens a row, whose keys have been written to the pool.
+
+    The states are `(tokens, heads, head_dim)`. In a packed prefill, `documents` replaces the rows.
+    """
+    if documents is not None or not _reads_in_place(step, pool, args, backend):
+        return _attend_gathered(step, pool, args, backend, documents)
+    device, (k_pages, v_pages) = args.q.device, pool.pages.unbind()
+    (queries, keys), table = step.offsets_of_all_rows(device), step.block_manager.table.on(device)
+    args = args._replace(q=args.q[None], k=k_pages, v=v_pages, queries=queries, keys=keys, block_table=table)
+    return (attend_to_fp8_pages(args, PAGE_SIZE) if isinstance(pool, Fp8Pool) else attend(args, backend)[0])[0]
+
+
+def _reads_in_place(step: CacheStep, pool: Pool, args: AttentionArgs, backend: str) -> bool:
+    q = args.q
+    if not step.has_past or not step.stores_every_token or args.needs_gradient or args.options.dropout_p:
+        return False
+    if pool.dtype != q.dtype or inference_obstacle(backend, q.device, q.dtype, q.shape[2]):
+        return False
+    has_few_queries = step.mean_queries_per_key <= MAX_MEAN_QUERIES_IN_PLACE
+    if isinstance(pool, Fp8Pool):
+        return has_few_queries and (q.is_cpu or has_fp8_tensor_cores(q.device))
+    return has_few_queries or is_hopper(q.device)
+
+
+def _attend_gathered(
+    step: CacheStep, pool: Pool, args: AttentionArgs, backend: str, documents: Offsets | None
 ) -> Tensor:
     """Copy the cached keys out of the pages, and attend to them as a packed batch.
 
-    The states are `(tokens, heads, head_dim)`. The new keys come from `args` and not from the pages: they carry
-    gradients, and a window may not have stored them all. In a packed prefill, `documents` replaces the rows.
+    The new keys come from `args` and not from the pages: they carry gradients, and a window may not have stored all.
     """
     q, k, v = args[:3]
     queries: Offsets | None = step.cu_seqlens_q(q.device) if documents is None else documents.to(q.device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops.attention import Offsets, Options
+from ..ops.attention.backends.triton import MAX_DECODE_QUERIES
 from ..ops.host_copy import upload
 from ..ops.kvcache import CacheReader
 from .block_table import PAGE_SIZE, Counts, token_ranges
@@ -16,8 +17,6 @@ from .block_table import PAGE_SIZE, Counts, token_ranges
 if TYPE_CHECKING:
     from .block_manager import BlockManager
 
-# Up to this many new tokens in each row, attention reads the pages in place. For more it gathers them first.
-MAX_DECODE_QUERIES = 16
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -71,6 +70,23 @@ class CacheStep:
             and bool(self.counts.all())
             and 0 < self.uniform_count <= MAX_DECODE_QUERIES
         )
+
+    @property
+    @_shared_by_the_layers
+    def stores_every_token(self) -> bool:
+        return bool((self.slot_mapping >= 0).all())
+
+    @property
+    @_shared_by_the_layers
+    def mean_queries_per_key(self) -> float:
+        """The rows' numbers of new tokens, weighted by their numbers of keys."""
+        return float(np.average(self.counts, weights=self.seq_lens * (self.counts > 0)))
+
+    @_shared_by_the_layers
+    def offsets_of_all_rows(self, device: torch.device) -> tuple[Offsets, Offsets]:
+        """Of the queries and of the keys, with a sequence for each row of the block table."""
+        queries, keys = (Offsets.from_lengths(torch.from_numpy(it), device) for it in (self.counts, self.seq_lens))
+        return queries, keys
 
     @_shared_by_the_layers
     def targets(self, device: torch.device) -> tuple[Tensor | None, Tensor]:

@@ -8,7 +8,7 @@ import torch
 import typer
 
 from .. import __version__
-from ..ops.attention import Traits, explain
+from ..ops.attention import CallKind, explain
 from ..ops.availability import BACKENDS, BackendUnavailableError, capability
 from .common import DataType, find_device
 
@@ -37,6 +37,6 @@ def env() -> None:
     typer.echo(f"back ends, for a padded batch in {dtype}:")
     for backend in BACKENDS:
         try:
-            typer.echo(f"  {backend}: runs {explain(backend, Traits(device, dtype, 128, 4, packed=True))[0]}")
+            typer.echo(f"  {backend}: runs {explain(backend, CallKind(device, dtype, 128, 4))[0]}")
         except BackendUnavailableError as error:
             typer.echo(f"  {backend}: cannot run: {error.args[1]}")

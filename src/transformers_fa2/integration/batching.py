@@ -10,7 +10,7 @@ from transformers.generation.continuous_batching import continuous_api
 from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 
 from ..attention.settings import is_flash, settings_of
-from ..ops.availability import gpu_obstacle
+from ..ops.attention import CallKind, can_be_captured
 from .wrapping import Change, Method, wrap, wrap_flash, wrap_function
 
 
@@ -41,9 +41,9 @@ def _finish_writing(buffers: ContinuousBatchingIOs, stock: Method, *args: Any, *
 def _choose_graphs(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:
     """Only the fused GPU kernels leave the offsets on the device, as a CUDA graph needs."""
     head_dim = max(getattr(module, "qk_head_dim", None) or getattr(module, "head_dim", 0) for module in model.modules())
-    has_softcap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    lacks_kernel = has_softcap or gpu_obstacle(model.device, model.dtype, head_dim)
-    if lacks_kernel or settings_of(model.base_model).backend == "flash_attn":
+    has_softcap = bool(getattr(model.config.get_text_config(), "attn_logit_softcapping", None))
+    kind = CallKind(model.device, model.dtype, head_dim or 64, softcap=has_softcap)
+    if not can_be_captured(settings_of(model.base_model).backend, kind):
         config = copy.copy(kwargs.get("continuous_batching_config") or ContinuousBatchingConfig())
         config.use_cuda_graph = False
         kwargs["continuous_batching_config"] = config

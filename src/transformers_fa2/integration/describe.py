@@ -12,7 +12,7 @@ from ..fp8 import Fp8Linear
 from ..layers.attention import fp8_cache_scales
 from ..layers.lora import is_lora, why_peft_runs
 from ..layers.spec import Decoder, DecoderSpec
-from ..ops.attention import Traits, explain
+from ..ops.attention import CallKind, explain
 from ..ops.availability import HALF_TYPES, BackendUnavailableError
 from ..ops.fp8 import has_fp8_tensor_cores
 from ..ops.fusing import can_fuse
@@ -66,13 +66,13 @@ def _attention_lines(owner: Any, module: Any) -> Iterator[str]:
         yield "  another attention function has been installed; if it calls ours, then:"
     sizes = (getattr(module, name, None) for name in ("qk_head_dim", "head_dim", "attention_head_size"))
     head_dim = next(filter(None, sizes), 64)
-    traits = Traits(device, dtype, head_dim, getattr(module, "num_key_value_groups", 1), packed=False)
-    traits = traits._replace(softcap=bool(getattr(module, "attn_logit_softcapping", None)))
+    group, softcap = getattr(module, "num_key_value_groups", 1), bool(getattr(module, "attn_logit_softcapping", None))
     for phase, training in (("prefill", False), ("backward", True)):
         dropout = training and bool(getattr(module.config, "attention_dropout", 0))
         for layout, packed in (("unpadded", False), ("padded or packed", True)):
+            kind = CallKind(device, dtype, head_dim, group, packed, softcap, dropout, training)
             try:
-                runs, reason = explain(backend, traits._replace(packed=packed, dropout=dropout, training=training))
+                runs, reason = explain(backend, kind)
             except BackendUnavailableError as error:
                 runs, reason = f"raises: {error}", None
             yield f"  {phase}, {layout}: {runs}" + (f"; not triton: {reason}" if reason else "")

@@ -1,7 +1,7 @@
 """Tile sizes for the kernels. `utils/compile_kernels.py` checks each against the device's shared memory."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     registers: int | None = None  # a cap, where it lets two programs share a multiprocessor
 
     @property
-    def launch_options(self) -> dict[str, int | None]:
+    def launch_options(self) -> dict[str, Any]:
         # Triton 3.9 warns unless fused multiply-add is asked for.
         return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers, "enable_fp_fusion": True}
 
@@ -26,28 +26,30 @@ class AttentionTiles(NamedTuple):
     forward: Tile
     query_gradient: Tile
     key_gradient: Tile
+    value_gradient: Tile | None = None  # for a pass of its own, where dK and dV do not fit in the registers together
 
 
 # By padded head size. The fastest tiles leave room for two programs, so that one multiplies during the other's softmax.
 HOPPER_TILES = {
     64: AttentionTiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
     128: AttentionTiles(Tile(128, 64, 8, 2, 128), Tile(128, 32, 8, 3, 128), Tile(64, 32, 4, 3)),
-    256: AttentionTiles(Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2)),
+    256: AttentionTiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(128, 32, 8, 3), Tile(128, 64, 8, 2)),
+    512: AttentionTiles(Tile(64, 32, 8, 2), Tile(64, 32, 8, 1), Tile(16, 32, 4, 2)),
 }
 # Every other GPU gets tiles that fit the 101,376 bytes of an RTX 4090.
 SMALL_TILES = {
     64: AttentionTiles(Tile(128, 64, 4, 3), Tile(128, 32, 4, 3), Tile(64, 32, 4, 3)),
     128: AttentionTiles(Tile(128, 32, 8, 3), Tile(64, 32, 4, 3), Tile(64, 32, 8, 2)),
     256: AttentionTiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 8, 2)),
+    512: AttentionTiles(Tile(32, 16, 4, 2), Tile(16, 16, 4, 1), Tile(16, 16, 8, 1)),
 }
 
 
-def attention_tiles(device: torch.device, width: int, dropout: bool) -> AttentionTiles:
-    """Dropout's random bits take as many registers again as the scores, so it gets the small tiles everywhere."""
-    return (HOPPER_TILES if is_hopper(device) and not dropout else SMALL_TILES)[max(width, 64)]
+def attention_tiles(device: torch.device, width: int) -> AttentionTiles:
+    return (HOPPER_TILES if is_hopper(device) else SMALL_TILES)[max(width, 64)]
 
 
-def decode_tile(width: int, pairs: int, alignment: int) -> Tile:
+def paged_tile(device: torch.device, width: int, pairs: int, alignment: int) -> Tile:
     """For `pairs` of a query and a head that share their keys, of which the tensor cores take at least 16.
 
     Below an `alignment` of 4 bytes, Triton cannot pipeline the loads of keys. It then puts the softmax weights into
@@ -56,12 +58,17 @@ def decode_tile(width: int, pairs: int, alignment: int) -> Tile:
     """
     if alignment < 4:
         return Tile(16, 32 if width <= 64 else 16, 2, 1)
+    if pairs > 64:
+        return attention_tiles(device, width).forward
+    if width > 256:
+        return Tile(16, 16, 4, 3)
     return Tile(16 if pairs <= 16 else 32, 64 if width <= 128 else 32, 4, 3)
 
 
-def fp8_decode_tile(device: torch.device, width: int, pairs: int) -> Tile:
+def fp8_paged_tile(device: torch.device, width: int, pairs: int) -> Tile:
     """It visits a page a step. Hopper's tensor cores take as few as 8 pairs."""
-    return Tile(8 if pairs <= 8 and is_hopper(device) else 16, 64, 4, 3 if width <= 128 else 2)
+    rows = 8 if pairs <= 8 and is_hopper(device) else 32 if pairs > 64 and width <= 128 else 16
+    return Tile(rows, 64, 4, 3 if width <= 128 else 2 if width <= 256 else 1)
 
 
 def streams_weights(device: torch.device, tokens: int, sizes: Sequence[int], fp8: bool = False) -> bool:

@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 Backend = Literal["auto", "triton", "torch", "flash_attn"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 HALF_TYPES = (torch.float16, torch.bfloat16)
-MAX_HEAD_DIM = 256
+# Of the package's own kernels.
+MAX_HEAD_DIM = 512
 
 
 class BackendUnavailableError(RuntimeError):
@@ -35,18 +36,16 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
 
 
-def gpu_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+def gpu_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why no flash attention kernel for NVIDIA GPUs, ours or another's, can take such tensors."""
     if capability(device) < (8, 0):
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         return f"it needs an NVIDIA GPU of compute capability 8.0 or newer, and the device is {name}"
-    return _type_obstacle(dtype, head_dim)
+    return _type_obstacle(dtype)
 
 
-def _type_obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
-    if dtype not in HALF_TYPES:
-        return f"it needs float16 or bfloat16, and the type is {dtype}"
-    return _head_obstacle(head_dim)
+def _type_obstacle(dtype: torch.dtype) -> str | None:
+    return None if dtype in HALF_TYPES else f"it needs float16 or bfloat16, and the type is {dtype}"
 
 
 def _head_obstacle(head_dim: int) -> str | None:
@@ -71,20 +70,22 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> 
     if failure := failure_of(lambda: importlib.import_module("triton")):
         return f"Triton does not import ({failure})"
     if not importlib.import_module("triton").knobs.runtime.interpret:
-        return gpu_obstacle(device, dtype, head_dim)
+        return gpu_obstacle(device, dtype) or _head_obstacle(head_dim)
     if dtype not in (torch.float16, torch.float32):
         return f"Triton's interpreter multiplies only float16 and float32 rightly, and the type is {dtype}"
     return _head_obstacle(head_dim)
 
 
 @functools.cache
-def flash_attn_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+def flash_attn_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the flash-attn package cannot take such tensors."""
     if failure := failure_of(lambda: importlib.import_module("flash_attn.flash_attn_interface")):
         return f"flash-attn does not import ({failure})"
+    if hasattr(importlib.import_module("flash_attn"), "__transformers_fa2__"):
+        return "flash_attn is this package's own stand-in, and not the real flash-attn"
     if device.type == "cuda" and torch.version.hip:
-        return _type_obstacle(dtype, head_dim)
-    return _head_obstacle(head_dim) if flash_attn_is_triton_build() else gpu_obstacle(device, dtype, head_dim)
+        return _type_obstacle(dtype)
+    return None if flash_attn_is_triton_build() else gpu_obstacle(device, dtype)
 
 
 def flash_attn_is_triton_build() -> bool:
@@ -103,7 +104,7 @@ def inference_obstacle(backend: str, device: torch.device, dtype: torch.dtype, h
     """Why decoding does not run on the package's kernels. `auto` takes them on every GPU that can run them."""
     if backend not in ("auto", "triton"):
         return f"the {backend} back end was asked for"
-    reason = gpu_obstacle(device, dtype, head_dim) if backend == "auto" else None
+    reason = gpu_obstacle(device, dtype) if backend == "auto" else None
     if reason := reason or triton_obstacle(device, dtype, head_dim) or _launch_obstacle(device):
         if backend == "triton":
             raise BackendUnavailableError(backend, reason)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..attention.paged import attend_gathered
+from ..attention.paged import attend_ragged
 from ..attention.settings import settings_of
 from ..cache import PAGE_SIZE, CacheStep, KernelTables
 from ..fp8 import Fp8Linear
@@ -88,7 +88,7 @@ class FusedDecoder:
         if not self.step.is_decode:
             pool = cache.pool(attention.layer_idx, k.shape[1:], k.dtype, k.device)
             args = AttentionArgs(q, k, v, None, None, options)
-            return attend_gathered(self.step, pool, args, settings_of(attention).backend)
+            return attend_ragged(self.step, pool, args, settings_of(attention).backend)
         rows = q.unflatten(0, (len(tables.seq_lens), -1))
         layout: Any = {"kv_heads": k.shape[1], "page_size": PAGE_SIZE, "is_fp8": cache.is_fp8, "splits": self.splits}
         return decode_pages(rows, pools, tables.block_table, tables.seq_lens, options, **layout).flatten(0, 1)

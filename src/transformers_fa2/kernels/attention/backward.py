@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .block_utils import (
-    LOG2_E,
+    FOR_ANY_BATCH,
     band,
     column_tiles,
     count_tiles,
@@ -15,11 +15,23 @@ from .block_utils import (
     locate,
     nth_tile,
     store_tile,
+)
+from .scoring import (
+    LOG2_E,
+    add_alibi,
+    alibi_slope,
+    cap_scores,
+    dropout_keys,
+    exponent_scale,
+    head_word,
+    keep_scale,
+    position_words,
     survives_dropout,
+    times_cap_derivative,
 )
 
 
-@triton.jit(do_not_specialize=["sequences", "query_tokens", "key_tokens", "heads", "left", "right"])
+@triton.jit(**FOR_ANY_BATCH)
 def query_gradient_kernel(
     Q,
     K,
@@ -37,18 +49,16 @@ def query_gradient_kernel(
     grad_q_strides,
     cu_seqlens_q,
     cu_seqlens_k,
-    seed,
+    scoring,
     sequences,
     query_tokens,
     key_tokens,
     heads,
     left,
     right,
-    softmax_scale,
-    dropout_p,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -73,39 +83,45 @@ def query_gradient_kernel(
     queries = head_start(Q, q_strides, batch, q_start, head)
     outputs = head_start(Out, out_strides, batch, q_start, head)
     output_grads = head_start(GradOut, grad_out_strides, batch, q_start, head)
-    q = load_tile(queries, q_strides[1], first_row, q_count, ROWS, HEAD_DIM, WIDTH)
-    out = load_tile(outputs, out_strides[1], first_row, q_count, ROWS, HEAD_DIM, WIDTH)
-    grad_out = load_tile(output_grads, grad_out_strides[1], first_row, q_count, ROWS, HEAD_DIM, WIDTH)
+    q = load_tile(queries, q_strides[1], first_row, q_count, ROWS, HEAD_DIM)
+    out = load_tile(outputs, out_strides[1], first_row, q_count, ROWS, VALUE_DIM)
+    grad_out = load_tile(output_grads, grad_out_strides[1], first_row, q_count, ROWS, VALUE_DIM)
     statistics = (batch.to(tl.int64) * heads + head) * query_tokens + q_start + rows
     lse = tl.load(Lse + statistics, mask=rows < q_count, other=float("inf")) * LOG2_E
     delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1)
     tl.store(Delta + statistics, delta, mask=rows < q_count)
 
-    scale = softmax_scale * LOG2_E
-    grad_q = tl.zeros([ROWS, WIDTH], tl.float32)
+    scale = exponent_scale(scoring)
+    slope = alibi_slope(scoring, sequence, sequences, head, heads)
+    if scoring.seed is not None:
+        for_heads, for_queries, for_keys = dropout_keys(scoring)
+        query_words = head_word(for_heads, sequence, head, heads) * position_words(for_queries, 0, rows)
+    grad_q = tl.zeros(q.shape, tl.float32)
     for EDGE in tl.static_range(2):
         for step in range(count_tiles(tiles, EDGE)):
             first_column = nth_tile(tiles, step, EDGE) * COLUMNS
             columns = first_column + tl.arange(0, COLUMNS)
-            k = load_tile(keys, k_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
-            v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
-            scores = tl.dot(q, k.T)
+            k = load_tile(keys, k_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, EDGE)
+            v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, VALUE_DIM, EDGE)
+            capped = cap_scores(tl.dot(q, k.T), scoring)
+            scores = add_alibi(capped, scoring, slope, (rows + k_count - q_count)[:, None] - columns[None, :])
             if EDGE:
                 scores = hide_early(scores, rows, columns, k_count, low)
                 scores = hide_late(scores, rows, columns, k_count, high)
             grad_weights = tl.dot(grad_out, v.T)
             weights = tl.exp2(scores * scale - lse[:, None])
-            if seed is not None:
-                kept = survives_dropout(seed, batch, head, q_start + rows[:, None], columns[None, :], dropout_p)
-                grad_weights = tl.where(kept, grad_weights * (1.0 / (1.0 - dropout_p)), 0.0)
-            grad_scores = weights * (grad_weights - delta[:, None])
+            if scoring.seed is not None:
+                key_words = position_words(for_keys, first_column, tl.arange(0, COLUMNS))
+                kept = survives_dropout(scoring, query_words, key_words)
+                grad_weights = tl.where(kept, grad_weights * keep_scale(scoring), 0.0)
+            grad_scores = times_cap_derivative(weights, capped, scoring) * (grad_weights - delta[:, None])
             grad_q = tl.dot(grad_scores.to(k.dtype), k, grad_q)
 
     query_grads = head_start(GradQ, grad_q_strides, batch, q_start, head)
-    store_tile(query_grads, grad_q_strides[1], first_row, q_count, grad_q * softmax_scale, HEAD_DIM)
+    store_tile(query_grads, grad_q_strides[1], first_row, q_count, grad_q * scoring.softmax_scale, HEAD_DIM)
 
 
-@triton.jit(do_not_specialize=["sequences", "query_tokens", "key_tokens", "heads", "left", "right"])
+@triton.jit(**FOR_ANY_BATCH)
 def key_gradient_kernel(
     Q,
     K,
@@ -119,27 +135,27 @@ def key_gradient_kernel(
     k_strides,
     v_strides,
     grad_out_strides,
-    grad_strides,
+    grad_k_strides,
+    grad_v_strides,
     cu_seqlens_q,
     cu_seqlens_k,
-    seed,
+    scoring,
     sequences,
     query_tokens,
     key_tokens,
     heads,
     left,
     right,
-    softmax_scale,
-    dropout_p,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     """A program owns `ROWS` keys and values of one KV head, and walks the queries of every head in its group.
 
     Scores are transposed here: rows are keys and columns are queries, so the window's two sides trade places.
+    Where both gradients would not fit in the registers, it runs twice, with `GradK` or `GradV` None.
     """
     kv_head = tl.program_id(0) % (heads // GROUP)
     slot = tl.program_id(0) // (heads // GROUP)
@@ -155,12 +171,14 @@ def key_gradient_kernel(
     tiles = column_tiles(first_row, k_count, q_count, low, high, ROWS, COLUMNS)
     keys = head_start(K, k_strides, batch, k_start, kv_head)
     values = head_start(V, v_strides, batch, k_start, kv_head)
-    k = load_tile(keys, k_strides[1], first_row, k_count, ROWS, HEAD_DIM, WIDTH)
-    v = load_tile(values, v_strides[1], first_row, k_count, ROWS, HEAD_DIM, WIDTH)
+    k = load_tile(keys, k_strides[1], first_row, k_count, ROWS, HEAD_DIM)
+    v = load_tile(values, v_strides[1], first_row, k_count, ROWS, VALUE_DIM)
 
-    scale = softmax_scale * LOG2_E
-    grad_k = tl.zeros([ROWS, WIDTH], tl.float32)
-    grad_v = tl.zeros([ROWS, WIDTH], tl.float32)
+    scale = exponent_scale(scoring)
+    if scoring.seed is not None:
+        for_heads, for_queries, for_keys = dropout_keys(scoring)
+        key_words = position_words(for_keys, 0, rows)
+    grad_k, grad_v = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     # One flat loop over tiles and heads keeps the load pipeline full from head to head.
     for EDGE in tl.static_range(2):
         for step in range(count_tiles(tiles, EDGE) * GROUP):
@@ -169,31 +187,36 @@ def key_gradient_kernel(
             columns = first_column + tl.arange(0, COLUMNS)
             queries = head_start(Q, q_strides, batch, q_start, head)
             output_grads = head_start(GradOut, grad_out_strides, batch, q_start, head)
-            q = load_tile(queries, q_strides[1], first_column, q_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
-            grad_out = load_tile(
-                output_grads, grad_out_strides[1], first_column, q_count, COLUMNS, HEAD_DIM, WIDTH, EDGE
-            )
+            q = load_tile(queries, q_strides[1], first_column, q_count, COLUMNS, HEAD_DIM, EDGE)
+            grad_out = load_tile(output_grads, grad_out_strides[1], first_column, q_count, COLUMNS, VALUE_DIM, EDGE)
             statistics = (batch.to(tl.int64) * heads + head) * query_tokens + q_start
             in_sequence = (columns < q_count) | (EDGE == 0)
             lse = tl.load(Lse + statistics + columns, mask=in_sequence, other=0.0) * LOG2_E
             delta = tl.load(Delta + statistics + columns, mask=in_sequence, other=0.0)
 
-            scores = tl.dot(k, q.T)
+            capped = cap_scores(tl.dot(k, q.T), scoring)
+            slope = alibi_slope(scoring, sequence, sequences, head, heads)
+            scores = add_alibi(capped, scoring, slope, (rows + q_count - k_count)[:, None] - columns[None, :])
             if EDGE:
                 scores = hide_early(scores, rows, columns, q_count, low)
                 scores = hide_late(scores, rows, columns, q_count, high)
             grad_weights = tl.dot(v, grad_out.T)
             weights = tl.exp2(scores * scale - lse[None, :])
             kept_weights = weights
-            if seed is not None:
-                kept = survives_dropout(seed, batch, head, q_start + columns[None, :], rows[:, None], dropout_p)
+            if scoring.seed is not None:
+                query_words = position_words(for_queries, first_column, tl.arange(0, COLUMNS))
+                kept = survives_dropout(scoring, head_word(for_heads, sequence, head, heads) * key_words, query_words)
                 kept_weights = tl.where(kept, weights, 0.0)
-                grad_weights = tl.where(kept, grad_weights * (1.0 / (1.0 - dropout_p)), 0.0)
-            grad_v = tl.dot(kept_weights.to(q.dtype), grad_out, grad_v)
-            grad_scores = weights * (grad_weights - delta[None, :])
-            grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k)
+                grad_weights = tl.where(kept, grad_weights * keep_scale(scoring), 0.0)
+            if GradV is not None:
+                grad_v = tl.dot(kept_weights.to(q.dtype), grad_out, grad_v)
+            if GradK is not None:
+                grad_scores = times_cap_derivative(weights, capped, scoring) * (grad_weights - delta[None, :])
+                grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k)
 
-    key_grads = head_start(GradK, grad_strides, batch, k_start, kv_head)
-    value_grads = head_start(GradV, grad_strides, batch, k_start, kv_head)
-    store_tile(key_grads, grad_strides[1], first_row, k_count, grad_k * softmax_scale, HEAD_DIM)
-    store_tile(value_grads, grad_strides[1], first_row, k_count, grad_v * (1.0 / (1.0 - dropout_p)), HEAD_DIM)
+    if GradK is not None:
+        key_grads = head_start(GradK, grad_k_strides, batch, k_start, kv_head)
+        store_tile(key_grads, grad_k_strides[1], first_row, k_count, grad_k * scoring.softmax_scale, HEAD_DIM)
+    if GradV is not None:
+        value_grads = head_start(GradV, grad_v_strides, batch, k_start, kv_head)
+        store_tile(value_grads, grad_v_strides[1], first_row, k_count, grad_v * keep_scale(scoring), VALUE_DIM)

@@ -9,7 +9,11 @@ import triton.language as tl
 
 from ...integers import cdiv
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+# With these settings a portable kernel is not compiled again for other lengths, or for a view of the offsets.
+FOR_ANY_BATCH = {
+    "do_not_specialize": ["sequences", "query_tokens", "key_tokens", "heads", "left", "right"],
+    "do_not_specialize_on_alignment": ["Lse", "cu_seqlens_q", "cu_seqlens_k"],
+}
 
 
 @triton.jit
@@ -110,20 +114,6 @@ def hide_late(scores, rows, columns, column_count, high):
 
 
 @triton.jit
-def survives_dropout(seed, batch, head, queries, keys, dropout_p):
-    """Each score has its own Philox counter, so the backward kernels draw the same bits with other tiles."""
-    zero = queries * 0 + keys * 0
-    bits, _, _, _ = tl.philox(
-        tl.load(seed),
-        (zero + keys).to(tl.uint32),
-        (zero + queries).to(tl.uint32),
-        (zero + head).to(tl.uint32),
-        (zero + batch).to(tl.uint32),
-    )
-    return tl.uint_to_uniform_float(bits) >= dropout_p
-
-
-@triton.jit
 def head_start(tensor, strides, batch, token, head):
     """The address of one head of one token, in 64-bit arithmetic."""
     return (
@@ -144,18 +134,16 @@ def _tile(start, stride, first, count, SHAPE: tl.constexpr, HEAD_DIM: tl.constex
     return start + tl.cast(first, tl.int64) * stride + (rows * stride + channels), mask
 
 
+@triton.constexpr_function
+def tile_width(head_dim):
+    """Tiles are a power of two wide, and the tensor cores take at least 16 channels."""
+    return max(1 << (head_dim - 1).bit_length(), 16)
+
+
 @triton.jit
-def load_tile(
-    start,
-    stride,
-    first,
-    count,
-    ROWS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    EDGE: tl.constexpr = True,
-):
+def load_tile(start, stride, first, count, ROWS: tl.constexpr, HEAD_DIM: tl.constexpr, EDGE: tl.constexpr = True):
     """Rows from `count` on read as zeros. They belong to another sequence, whose NaN would survive a zero weight."""
+    WIDTH: tl.constexpr = tile_width(HEAD_DIM)
     pointers, mask = _tile(start, stride, first, count, (ROWS, WIDTH), HEAD_DIM, EDGE)
     return tl.load(pointers, mask=mask, other=0.0)
 

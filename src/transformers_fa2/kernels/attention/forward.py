@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .block_utils import (
-    LOG2_E,
+    FOR_ANY_BATCH,
     band,
     column_tiles,
     count_tiles,
@@ -15,14 +15,24 @@ from .block_utils import (
     locate,
     nth_tile,
     store_tile,
+    tile_width,
+)
+from .scoring import (
+    LOG2_E,
+    LOWEST_SCORE,
+    add_alibi,
+    alibi_slope,
+    cap_scores,
+    dropout_keys,
+    exponent_scale,
+    finish_softmax,
+    head_word,
+    position_words,
     survives_dropout,
 )
 
-# The running maximum starts finite, so that a row whose first tile is all masked never takes inf - inf.
-LOWEST_SCORE = tl.constexpr(-3.0e38)
 
-
-@triton.jit(do_not_specialize=["sequences", "query_tokens", "key_tokens", "heads", "left", "right"])
+@triton.jit(**FOR_ANY_BATCH)
 def forward_kernel(
     Q,
     K,
@@ -35,18 +45,16 @@ def forward_kernel(
     out_strides,
     cu_seqlens_q,
     cu_seqlens_k,
-    seed,
+    scoring,
     sequences,
     query_tokens,
     key_tokens,
     heads,
     left,
     right,
-    softmax_scale,
-    dropout_p,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -70,19 +78,24 @@ def forward_kernel(
     keys = head_start(K, k_strides, batch, k_start, head // GROUP)
     values = head_start(V, v_strides, batch, k_start, head // GROUP)
     queries = head_start(Q, q_strides, batch, q_start, head)
-    q = load_tile(queries, q_strides[1], first_row, q_count, ROWS, HEAD_DIM, WIDTH)
+    q = load_tile(queries, q_strides[1], first_row, q_count, ROWS, HEAD_DIM)
 
-    scale = softmax_scale * LOG2_E
+    scale = exponent_scale(scoring)
+    slope = alibi_slope(scoring, sequence, sequences, head, heads)
+    if scoring.seed is not None:
+        for_heads, for_queries, for_keys = dropout_keys(scoring)
+        query_words = head_word(for_heads, sequence, head, heads) * position_words(for_queries, 0, rows)
     top = tl.full([ROWS], LOWEST_SCORE, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
-    out = tl.zeros([ROWS, WIDTH], tl.float32)
+    out = tl.zeros([ROWS, tile_width(VALUE_DIM)], tl.float32)
     for EDGE in tl.static_range(2):
         for step in range(count_tiles(tiles, EDGE)):
             first_column = nth_tile(tiles, step, EDGE) * COLUMNS
             columns = first_column + tl.arange(0, COLUMNS)
-            k = load_tile(keys, k_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
-            v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, WIDTH, EDGE)
-            scores = tl.dot(q, k.T)
+            k = load_tile(keys, k_strides[1], first_column, k_count, COLUMNS, HEAD_DIM, EDGE)
+            v = load_tile(values, v_strides[1], first_column, k_count, COLUMNS, VALUE_DIM, EDGE)
+            scores = cap_scores(tl.dot(q, k.T), scoring)
+            scores = add_alibi(scores, scoring, slope, (rows + k_count - q_count)[:, None] - columns[None, :])
             if EDGE:
                 scores = hide_early(scores, rows, columns, k_count, low)
                 scores = hide_late(scores, rows, columns, k_count, high)
@@ -91,15 +104,14 @@ def forward_kernel(
             shrink = tl.exp2(top - new_top)
             total = total * shrink + tl.sum(weights, 1)
             top = new_top
-            if seed is not None:
-                kept = survives_dropout(seed, batch, head, q_start + rows[:, None], columns[None, :], dropout_p)
-                weights = tl.where(kept, weights, 0.0)
+            if scoring.seed is not None:
+                key_words = position_words(for_keys, first_column, tl.arange(0, COLUMNS))
+                weights = tl.where(survives_dropout(scoring, query_words, key_words), weights, 0.0)
             out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None])
 
     # A query with no key gives 0, and a log-sum-exp of +inf, which zeroes its weights in the backward pass.
-    no_key = total == 0
-    total = tl.where(no_key, 1.0, total)
-    out *= (1.0 / (total * (1.0 - dropout_p)))[:, None]
-    store_tile(head_start(Out, out_strides, batch, q_start, head), out_strides[1], first_row, q_count, out, HEAD_DIM)
-    lse = tl.where(no_key, float("inf"), (top + tl.log2(total)) / LOG2_E)
-    tl.store(Lse + (batch.to(tl.int64) * heads + head) * query_tokens + q_start + rows, lse, mask=rows < q_count)
+    factor, lse = finish_softmax(top, total, scoring, head, total != 0)
+    outputs = head_start(Out, out_strides, batch, q_start, head)
+    store_tile(outputs, out_strides[1], first_row, q_count, out * factor[:, None], VALUE_DIM)
+    statistics = (batch.to(tl.int64) * heads + head) * query_tokens + q_start + rows
+    tl.store(Lse + statistics, lse / LOG2_E, mask=rows < q_count)

@@ -1,7 +1,7 @@
-"""Flash decoding: a few queries a row against a KV cache, with the keys split across the GPU and merged."""
+"""Attention to the pages of a KV cache, for decoding rows and for ragged queries. `splits.py` divides the work."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,71 +9,62 @@ import triton.language as tl
 from torch import Tensor
 
 from ...integers import cdiv, next_power_of_two
-from ..configs import decode_tile
-from ..devices import multiprocessors
+from ..configs import fp8_paged_tile, paged_tile
+from ..fp8.paged import fp8_paged_kernel
 from ..launch import launch_with_pdl, pdl_wait, resolve
-from .block_utils import LOG2_E, head_start
-from .forward import LOWEST_SCORE
-from .portable import aligned, strides
+from . import Scoring, Window
+from .block_utils import count_slots, head_start, tile_width
+from .layout import Strides, aligned, bounded, strides
+from .scoring import LOWEST_SCORE, add_alibi, alibi_slope, cap_scores, exponent_scale
+from .splits import (
+    MAX_SPLITS,
+    merged,
+    own_keys,
+    own_queries,
+    own_split,
+    queries_per_slot,
+    split_outputs,
+    splits_to_fill,
+    store_split,
+)
 
-MAX_SPLITS = 64
-
-
-@triton.jit
-def own_pairs(splits, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    """This program's batch row, split and KV head, and the query and the head of each of its pairs."""
-    kv_head = tl.program_id(0) % KV_HEADS
-    split = tl.program_id(0) // KV_HEADS % splits
-    pairs = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    return tl.program_id(0) // KV_HEADS // splits, split, kv_head, pairs // GROUP, kv_head * GROUP + pairs % GROUP
-
-
-@triton.jit
-def own_keys(length, queries, left, split, splits, COLUMNS: tl.constexpr):
-    """The oldest key that any query sees, and where this split begins, on a tile's edge, and ends."""
-    oldest = tl.maximum(length - queries - left, 0)
-    tiles_a_split = tl.cdiv(tl.cdiv(length, COLUMNS) - oldest // COLUMNS, splits)
-    begin = (oldest // COLUMNS + split * tiles_a_split) * COLUMNS
-    return oldest, begin, tl.minimum(begin + tiles_a_split * COLUMNS, length)
+# Splitting pays only while each split still reads this many keys.
+KEYS_PER_SPLIT = 128
 
 
 @triton.jit
-def store_split(Out, Lse, index, is_pair, out, top, totals, HEAD_DIM: tl.constexpr):
-    """`out` is `(channels, pairs)`, and `totals` is `(keys, pairs)`. A split with no key writes 0 and -inf."""
-    channels = tl.arange(0, out.shape[0])[None, :]
-    total = tl.sum(totals, 0)
-    no_key = total == 0
-    total = tl.where(no_key, 1.0, total)
-    out = (out / total[None, :]).T.to(Out.dtype.element_ty)
-    in_head = (channels < HEAD_DIM) | (out.shape[1] == HEAD_DIM)
-    tl.store(Out + index[:, None] * HEAD_DIM + channels, out, mask=is_pair[:, None] & in_head)
-    tl.store(Lse + index, tl.where(no_key, float("-inf"), top + tl.log2(total)), mask=is_pair)
+def _by_pairs(left, right, sums, MANY_PAIRS: tl.constexpr):
+    """`sums + left @ right`, whose columns are pairs. Many pairs become the tall side for the tensor cores."""
+    return tl.dot(right.T, left.T, sums.T).T if MANY_PAIRS else tl.dot(left, right, sums)
 
 
-@triton.jit(do_not_specialize=["table_stride", "capacity", "extra", "queries", "splits", "left", "right"])
-def decode_kernel(
+@triton.jit(do_not_specialize=["table_stride", "capacity", "extra", "rows", "queries", "splits", "left", "right"])
+def paged_kernel(
     Q,
     K,
     V,
     Table,
     Lengths,
+    LeftPad,
+    cu_seqlens_q,
     Out,
     Lse,
+    scoring,
     q_strides,
     k_strides,
     v_strides,
     table_stride,
     capacity,
     extra,
+    rows,
     queries,
     splits,
     left,
     right,
-    softmax_scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -82,43 +73,45 @@ def decode_kernel(
 ):
     """A program owns one split of one KV head's keys in one batch row, for `ROWS` of its (query, head) pairs.
 
-    It writes that split's normalised output and log-sum-exp. Each row divides its own length, so the grid does not
-    depend on the lengths. `PAGE` is 0 where a row's keys are all in one page, and every key and value starts at a
-    multiple of `ALIGNMENT` bytes.
-    Keys are the tall side of both products, since there are too few pairs to fill the tensor cores.
+    `PAGE` is 0 where a row's keys are all in one page. Every key and value starts at a multiple of `ALIGNMENT` bytes.
+    In decoding there are too few pairs to fill the tensor cores, so keys are the tall side of both products.
     """
-    row, split, kv_head, query, head = own_pairs(splits, KV_HEADS, GROUP, ROWS)
-    channels = tl.arange(0, WIDTH)
-    in_head = (channels < HEAD_DIM) | (HEAD_DIM == WIDTH)
+    MANY_PAIRS: tl.constexpr = ROWS >= 64
+    slot, split, kv_head = own_split(splits, KV_HEADS)
+    channels, value_channels = tl.arange(0, tile_width(HEAD_DIM)), tl.arange(0, tile_width(VALUE_DIM))
+    in_head = (channels < HEAD_DIM) | (tile_width(HEAD_DIM) == HEAD_DIM)
+    in_value = (value_channels < VALUE_DIM) | (tile_width(VALUE_DIM) == VALUE_DIM)
 
     # Addresses and the lengths beside them come from the host. A caller's own tensors may come from the last kernel.
     INDIRECT: tl.constexpr = K.dtype.element_ty == tl.int64
     pdl_wait(PDL and not INDIRECT)
     keys = head_start(resolve(K, Q.dtype.element_ty), k_strides, 0, 0, kv_head)
     values = head_start(resolve(V, Q.dtype.element_ty), v_strides, 0, 0, kv_head)
-    length = extra
-    if Lengths is not None:
-        length += tl.load(Lengths + row).to(tl.int32)
-    length = tl.minimum(tl.maximum(length, 0), capacity)
+    row, start, length, pairs, query_range = own_queries(slot, cu_seqlens_q, Lengths, rows, queries, GROUP, ROWS)
+    query, head = pairs // GROUP, kv_head * GROUP + pairs % GROUP
+    _, end_query, query_count = query_range
+    length = tl.minimum(tl.maximum(length + extra, 0), capacity)
+    first_key = 0 if LeftPad is None else tl.maximum(tl.load(LeftPad + row), 0)
+    oldest, begin, end = own_keys(first_key, length, query_range, left, right, split, splits, COLUMNS)
+    place = length - query_count + query
+    first_seen, last_seen = tl.maximum(place - left, first_key), tl.minimum(place + right, length - 1)
     page = row
     if Table is not None:
         row_stride = tl.load(Table + 1).to(tl.int32) if INDIRECT else table_stride
         pages = resolve(Table, tl.int32) + row.to(tl.int64) * row_stride
-        if PAGE == 0:
-            page = tl.load(pages)
-    oldest, begin, end = own_keys(length, queries, left, split, splits, COLUMNS)
-    first_seen = length - queries + query - left
-    last_seen = tl.minimum(length - queries + query + right, end - 1)
-    if PAGE > 0:  # each step looks up the next one's page, so that no load of keys waits for a load of its address
-        page = tl.load(pages + begin // PAGE, mask=begin < end, other=0)
+        # Each step looks up the next one's page, so that no load of keys waits for a load of its address.
+        page = tl.load(pages + (begin // PAGE if PAGE > 0 else 0), mask=begin < end, other=0)
     pdl_wait(PDL and INDIRECT)
 
-    is_pair = (query < queries)[:, None] & in_head[None, :]
-    q = tl.load(head_start(Q, q_strides, row, query, head)[:, None] + channels[None, :], mask=is_pair, other=0.0)
-    scale = softmax_scale * LOG2_E
+    batch, is_pair = row if cu_seqlens_q is None else row * 0, query < end_query
+    q_rows = head_start(Q, q_strides, batch, start + query, head)
+    q = tl.load(q_rows[:, None] + channels[None, :], mask=is_pair[:, None] & in_head[None, :], other=0.0)
+    scale = exponent_scale(scoring)
+    slope = alibi_slope(scoring, row, rows, head[None, :], KV_HEADS * GROUP)
     top = tl.full([ROWS], LOWEST_SCORE, tl.float32)
-    totals = tl.zeros([COLUMNS, ROWS], tl.float32)  # summed over keys at the end, since that crosses warps
-    out = tl.zeros([WIDTH, ROWS], tl.float32)
+    # Where keys are the tall side, their sum crosses warps, and so is left to the end.
+    totals = tl.zeros([1 if MANY_PAIRS else COLUMNS, ROWS], tl.float32)
+    out = tl.zeros([tile_width(VALUE_DIM), ROWS], tl.float32)
     for first in range(begin, end, COLUMNS):
         steps = tl.arange(0, COLUMNS)
         columns = first + steps
@@ -134,116 +127,135 @@ def decode_kernel(
             own_pages = tl.load(pages + columns // PAGE, mask=is_key, other=0)
             k_rows = head_start(keys, k_strides, own_pages, columns % PAGE, 0)
             v_rows = head_start(values, v_strides, own_pages, columns % PAGE, 0)
-        mask = is_key[:, None] & in_head[None, :]
-        k = tl.load(tl.multiple_of(k_rows[:, None] + channels[None, :], [1, ALIGNMENT]), mask=mask, other=0.0)
-        v = tl.load(tl.multiple_of(v_rows[:, None] + channels[None, :], [1, ALIGNMENT]), mask=mask, other=0.0)
+        k_pointers = tl.multiple_of(k_rows[:, None] + channels[None, :], [1, ALIGNMENT])
+        v_pointers = tl.multiple_of(v_rows[:, None] + value_channels[None, :], [1, ALIGNMENT])
+        k = tl.load(k_pointers, mask=is_key[:, None] & in_head[None, :], other=0.0)
+        v = tl.load(v_pointers, mask=is_key[:, None] & in_value[None, :], other=0.0)
+        products = _by_pairs(k, q.T, tl.zeros([COLUMNS, ROWS], tl.float32), MANY_PAIRS)
+        scores = add_alibi(cap_scores(products, scoring), scoring, slope, place[None, :] - columns[:, None])
         seen = (columns[:, None] >= first_seen[None, :]) & (columns[:, None] <= last_seen[None, :])
-        scores = tl.where(seen, tl.dot(k, q.T) * scale, float("-inf"))
+        scores = tl.where(seen, scores * scale, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 0))
         weights = tl.exp2(scores - new_top[None, :])
         shrink = tl.exp2(top - new_top)[None, :]
-        out = tl.dot(v.T, weights.to(v.dtype), out * shrink)
-        totals = totals * shrink + weights
+        out = _by_pairs(v.T, weights.to(v.dtype), out * shrink, MANY_PAIRS)
+        totals = totals * shrink + (tl.sum(weights, 0)[None, :] if MANY_PAIRS else weights)
         top = new_top
 
-    index = ((row.to(tl.int64) * queries + query) * (KV_HEADS * GROUP) + head) * splits + split
-    store_split(Out, Lse, index, query < queries, out, top, totals, HEAD_DIM)
+    index = ((batch.to(tl.int64) * queries + start + query) * (KV_HEADS * GROUP) + head) * splits + split
+    has_sink = (split == 0) & (first_seen <= last_seen)
+    store_split(Out, Lse, index, is_pair, (out, top, totals), scoring, head, has_sink, VALUE_DIM)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def merge_kernel(
-    Parts,
-    PartLse,
-    Out,
-    splits,
-    HEAD_DIM: tl.constexpr,
-    SPLITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PDL: tl.constexpr,
-):
-    """A program owns `WIDTH` channels of one head of one query, and weighs the splits by their log-sum-exp."""
-    pair = tl.program_id(0).to(tl.int64)
-    channels = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    index = pair * splits + tl.arange(0, SPLITS)
-    is_split = tl.arange(0, SPLITS) < splits
-    pdl_wait(PDL)
-    lse = tl.load(PartLse + index, mask=is_split, other=float("-inf"))
-    mask = is_split[:, None] & (channels < HEAD_DIM)[None, :]
-    parts = tl.load(Parts + index[:, None] * HEAD_DIM + channels[None, :], mask=mask, other=0.0)
-    weights = tl.exp2(lse - tl.maximum(tl.max(lse), LOWEST_SCORE))
-    total = tl.sum(weights)
-    out = tl.sum(parts * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
-    tl.store(Out + pair * HEAD_DIM + channels, out.to(Out.dtype.element_ty), mask=channels < HEAD_DIM)
-
-
-class Keys(NamedTuple):
+class Pages(NamedTuple):
     """Where a batch's cached keys and values are: `(pages, page size, kv_heads, head_dim)` with these strides.
 
     `k` and `v` may each be one int64 that holds the address. `table` is then two: its address and its row stride.
+    FP8 pages have no strides, since `cache.pool.Fp8Pool` fixes their layout.
     """
 
     k: Tensor
     v: Tensor
-    k_strides: tuple[int, ...]
-    v_strides: tuple[int, ...]
+    strides: tuple[Strides, Strides] | None
     kv_heads: int
+    value_dim: int
     page_size: int  # 0 where each row has one page
     table: Tensor | None  # (rows, pages a row), int32; None if row i has page i
-    lengths: Tensor | None  # (rows,): with `extra` added, each row's number of keys
+    lengths: Tensor | None  # (rows,): with `extra` added, each row's keys; for ragged queries, their offsets
     extra: int = 0
     capacity: int = 2**29  # lengths are clamped to this
+    left_pad: Tensor | None = None  # (rows,): how many of each row's first slots hold no key
+
+    @classmethod
+    def of(cls, k: Tensor, v: Tensor, table: Tensor | None, lengths: Tensor | None, **others: Any) -> "Pages":
+        k, v = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (k, v))
+        (_, page_size, kv_heads, value_dim), width = v.shape, 1 if table is None else table.shape[1]
+        layout = (strides(k), strides(v)), kv_heads, value_dim, page_size if width > 1 else 0
+        return cls(k, v, *layout, table, lengths, capacity=min(width * page_size, 2**29), **others)
 
     def alignment(self, head_dim: int, itemsize: int) -> int:
         """The widest load, in bytes and at most 16, that can read every key and value."""
+        assert self.strides is not None
         addresses = () if self.k.dtype == torch.int64 else (self.k.data_ptr(), self.v.data_ptr())
-        return math.gcd(16, itemsize * math.gcd(head_dim, *self.k_strides, *self.v_strides), *addresses)
+        elements = math.gcd(head_dim, self.value_dim, *self.strides[0], *self.strides[1])
+        return math.gcd(16, itemsize * elements, *addresses)
 
 
-def splits_to_fill(device: torch.device, programs: int) -> int:
-    """A multiprocessor holds two programs. Several rows get a second wave, which evens out their lengths."""
-    waves = 1 if programs < 48 else 2
-    return max(1, min(2 * waves * multiprocessors(device) // programs, MAX_SPLITS))
+def attend_to_pages(
+    q: Tensor,
+    pages: Pages,
+    window: Window,
+    scoring: Scoring,
+    splits: int = 0,
+    cu_seqlens_q: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output, and each split's base-2 log-sum-exp, `(rows, queries, heads, splits)`. `splits=0` fills the GPU.
 
-
-def bounded(side: int) -> int:
-    """A side of a window, where -1 is unbounded, as a number that 32-bit sums can take."""
-    return 2**29 if side < 0 else min(side, 2**29)
-
-
-def split_outputs(q: Tensor, splits: int) -> tuple[Tensor, Tensor]:
-    """Room for each split's output and log-sum-exp. A single split's output is the result."""
-    lse = q.new_empty((*q.shape[:-1], splits), dtype=torch.float32)
-    return q.new_empty(q.shape) if splits == 1 else lse.new_empty((*lse.shape, q.shape[-1])), lse
-
-
-def merged(q: Tensor, parts: Tensor, lse: Tensor) -> Tensor:
-    head_dim, splits = q.shape[-1], lse.shape[-1]
-    if splits == 1:
-        return parts
-    out, padded = q.new_empty(q.shape), max(next_power_of_two(splits), 8)
-    channels = min(max(next_power_of_two(head_dim), 16), 1024 // padded)  # one warp a program: no sum crosses warps
-    grid = lse.numel() // splits, cdiv(head_dim, channels)
-    launch_with_pdl(merge_kernel, grid, parts, lse, out, splits, head_dim, padded, channels, num_warps=1)
-    return out
-
-
-def decode(q: Tensor, keys: Keys, window: tuple[int, int], softmax_scale: float, splits: int) -> tuple[Tensor, Tensor]:
-    """For q of `(rows, queries, heads, head_dim)`: the output, and each split's base-2 log-sum-exp."""
+    q is `(rows, queries, heads, head_dim)`, or with `cu_seqlens_q` one row that holds the queries of all.
+    """
     q = aligned(q)
-    rows, queries, heads, head_dim = q.shape
-    group, width = heads // keys.kv_heads, max(next_power_of_two(head_dim), 16)
-    alignment = keys.alignment(head_dim, q.itemsize)
-    tile = decode_tile(width, queries * group, alignment)
+    batch, queries, heads, head_dim = q.shape
+    rows = batch if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    group, width = heads // pages.kv_heads, next_power_of_two(max(head_dim, pages.value_dim))
+    mean_pairs = batch * queries * group // rows
+    own: dict[str, Any]
+    if pages.strides is None:
+        kernel, tile, own = fp8_paged_kernel, fp8_paged_tile(q.device, width, mean_pairs), {}
+        own["STAGES"] = tile.stages
+    else:
+        alignment = pages.alignment(head_dim, q.itemsize)
+        kernel, tile = paged_kernel, paged_tile(q.device, width, mean_pairs, alignment)
+        own = {
+            "LeftPad": pages.left_pad,
+            "k_strides": pages.strides[0],
+            "v_strides": pages.strides[1],
+            "extra": pages.extra,
+            "VALUE_DIM": pages.value_dim,
+            "ALIGNMENT": alignment,
+            "COLUMNS": tile.columns,
+            "num_stages": tile.stages,
+            "maxnreg": tile.registers,
+        }
+    slot_queries = queries if cu_seqlens_q is None else queries_per_slot(tile.rows, group)
+    slots = rows if cu_seqlens_q is None else count_slots(queries, rows, True, slot_queries)
+    tiles_a_slot = cdiv(slot_queries * group, tile.rows)
+    if not splits:
+        programs = max(rows, cdiv(batch * queries * group, tile.rows)) * pages.kv_heads
+        splits = min(splits_to_fill(q.device, programs, pages.strides is None), cdiv(pages.capacity, KEYS_PER_SPLIT))
     splits = min(splits, MAX_SPLITS)
-    parts, lse = split_outputs(q, splits)
-    left, right = map(bounded, window)
+    parts, lse = split_outputs(q, pages.value_dim, splits)
     launch_with_pdl(
-        decode_kernel,
-        (rows * splits * keys.kv_heads, cdiv(queries * group, tile.rows)),
-        *(q, keys.k, keys.v, keys.table, keys.lengths, parts, lse, strides(q), keys.k_strides, keys.v_strides),
-        *(0 if keys.table is None else keys.table.stride(0), keys.capacity, keys.extra, queries, splits, left, right),
-        *(softmax_scale, keys.kv_heads, group, head_dim, width, alignment, keys.page_size, tile.rows, tile.columns),
+        kernel,
+        (slots * splits * pages.kv_heads, tiles_a_slot),
+        q,
+        K=pages.k,
+        V=pages.v,
+        Table=pages.table,
+        Lengths=pages.lengths,
+        cu_seqlens_q=cu_seqlens_q,
+        Out=parts,
+        Lse=lse,
+        scoring=scoring,
+        q_strides=strides(q),
+        table_stride=0 if pages.table is None else pages.table.stride(0),
+        capacity=pages.capacity,
+        rows=rows,
+        queries=queries,
+        splits=splits,
+        left=bounded(window[0]),
+        right=bounded(window[1]),
+        KV_HEADS=pages.kv_heads,
+        GROUP=group,
+        HEAD_DIM=head_dim,
+        PAGE=pages.page_size,
+        ROWS=tile.rows,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        **own,
     )
-    return merged(q, parts, lse), lse
+    return merged(parts, lse, q.dtype), lse
+
+
+def whole_lse(split_lse: Tensor) -> Tensor:
+    """The natural log-sum-exp over all splits, `(rows, heads, queries)`, which is +inf for a query with no key."""
+    lse = (split_lse * math.log(2)).logsumexp(-1).mT
+    return lse.masked_fill(lse == -torch.inf, torch.inf).contiguous()

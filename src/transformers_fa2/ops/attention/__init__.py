@@ -1,17 +1,9 @@
-"""Attention over dense and packed batches."""
+"""Attention over dense and packed batches, and over the pages of a KV cache."""
 
 from .args import AttentionArgs, Offsets, Options, within_window
-from .backends.choice import Traits
 from .checks import as_integer, check_offsets
-from .dispatch import (
-    HOPPER_MIN_WORK,
-    MAX_SDPA_ROWS,
-    MAX_TOKENS,
-    attend,
-    explain,
-    fits_dense_sdpa,
-    is_deterministic_by_default,
-)
+from .dispatch import HOPPER_MIN_WORK, MAX_SDPA_ROWS, MAX_TOKENS, attend, fits_dense_sdpa, is_deterministic_by_default
+from .explanation import CallKind, can_be_captured, explain
 from .interface import flash_attn_func, flash_attn_varlen_func
 
 __all__ = [
@@ -19,11 +11,12 @@ __all__ = [
     "MAX_SDPA_ROWS",
     "MAX_TOKENS",
     "AttentionArgs",
+    "CallKind",
     "Offsets",
     "Options",
-    "Traits",
     "as_integer",
     "attend",
+    "can_be_captured",
     "check_offsets",
     "explain",
     "fits_dense_sdpa",

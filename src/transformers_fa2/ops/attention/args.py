@@ -1,14 +1,23 @@
 """The tensors and options of one attention call.
 
 Inside this package q, k and v are `(batch, tokens, heads, head_dim)`. A packed batch has `batch == 1`, and offsets.
+It may come without that dimension, which `attend` then adds for the back ends that need it.
+
+With a block table, k and v are `(pages, page_size, kv_heads, head_dim)`. The head size of v may differ from the others.
 """
 
-from typing import NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self, get_args
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.attention import Gradients as Gradients
 from ..host_copy import upload
+
+# The options that not every back end has.
+Feature = Literal["dropout", "softcap", "sinks", "alibi_slopes", "block_table", "deterministic"]
+ALL_FEATURES: tuple[Feature, ...] = get_args(Feature)
 
 
 class Offsets(NamedTuple):
@@ -26,7 +35,7 @@ class Offsets(NamedTuple):
 
     @classmethod
     def from_lengths(cls, lengths: Tensor, device: torch.device) -> Self:
-        return cls.from_host(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), device)
+        return cls.from_host(F.pad(lengths.cumsum(0), (1, 0)), device)
 
     @classmethod
     def evenly_spaced(cls, sequences: int, length: int, device: torch.device) -> Self:
@@ -57,6 +66,10 @@ class Options(NamedTuple):
     deterministic: bool = False
     softcap: float = 0.0  # 0 for none
 
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.left, self.right
+
 
 class AttentionArgs(NamedTuple):
     q: Tensor
@@ -66,6 +79,36 @@ class AttentionArgs(NamedTuple):
     keys: Offsets | None
     options: Options
     sinks: Tensor | None = None  # (heads,): one more score in each softmax, which has no value
+    alibi_slopes: Tensor | None = None  # (sequences, heads), contiguous fp32
+    block_table: Tensor | None = None  # (sequences, pages a row), contiguous int32
+
+    def features(self, training: bool) -> tuple[Feature, ...]:
+        """The options that this call uses. Only a backward pass can fail to be deterministic."""
+        options = self.options
+        used: tuple[Feature, ...] = ()
+        if options.dropout_p:
+            used += ("dropout",)
+        if options.softcap:
+            used += ("softcap",)
+        if self.sinks is not None:
+            used += ("sinks",)
+        if self.alibi_slopes is not None:
+            used += ("alibi_slopes",)
+        if self.block_table is not None:
+            used += ("block_table",)
+        if options.deterministic and (training or options.dropout_p):
+            used += ("deterministic",)
+        return used
+
+    def signature(self) -> tuple[Any, ...]:
+        """All about the call but the contents of its tensors, and those strides that no choice of kernel depends on."""
+        q, k, v, queries, _, options, sinks, slopes, table = self
+        offsets = None if queries is None else queries.cu_seqlens.shape
+        scoring = options, None if sinks is None else sinks.dtype, slopes is None
+        pages = None
+        if table is not None:
+            pages = table.shape, self.longest, k.stride(), v.stride(), (k.data_ptr() | v.data_ptr()) % 16
+        return q.shape, v.shape, q.dtype, q.device, offsets, scoring, pages
 
     @property
     def sequences(self) -> int:
@@ -80,6 +123,8 @@ class AttentionArgs(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
+        if self.block_table is not None and self.block_table.numel() == 0:
+            return True
         return self.q.numel() == 0 or self.k.numel() == 0 or (self.queries is not None and self.sequences == 0)
 
     @property
@@ -107,16 +152,54 @@ class AttentionArgs(NamedTuple):
         return queries, keys
 
 
+class Support(NamedTuple):
+    """What a back end declares that it can compute. All take grouped heads, and any value size through `padded`."""
+
+    features: tuple[Feature, ...]
+    max_head_dim: int | None = None
+    head_dim_multiple: int = 1
+    needs_one_head_dim: bool = False
+
+    def obstacle(self, features: tuple[Feature, ...], head_dim: int) -> str | None:
+        for feature in features:
+            if feature not in self.features:
+                return f"it does not support {feature}"
+        if self.max_head_dim is not None and head_dim > self.max_head_dim:
+            return f"the head size is {head_dim}, and its limit is {self.max_head_dim}"
+        return None
+
+    def padded(self, args: AttentionArgs) -> AttentionArgs:
+        """The call at head sizes that the back end takes. Zeros change neither the scores nor the other channels.
+
+        Pages are never copied: the kernels that read them take any size.
+        """
+        given = args.q.shape[-1], args.v.shape[-1]
+        head_dim, value_dim = (max(given), max(given)) if self.needs_one_head_dim else given
+        head_dim += -head_dim % self.head_dim_multiple
+        value_dim += -value_dim % self.head_dim_multiple
+        if (head_dim, value_dim) == given or args.block_table is not None:
+            return args
+        q, k, v = with_head_dim(args.q, head_dim), with_head_dim(args.k, head_dim), with_head_dim(args.v, value_dim)
+        return args._replace(q=q, k=k, v=v)
+
+
 class Implementation(Protocol):
     """A module that computes attention inside the custom op. The call is never empty."""
+
+    @property
+    def SUPPORT(self) -> Support: ...
 
     def forward(self, args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor | None]:
         """The output, the `(batch, heads, tokens)` log-sum-exp, and two int64 that fix the dropout, if there is any."""
 
     def backward(
         self, args: AttentionArgs, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of q, k and v."""
+    ) -> Gradients: ...
+
+
+def with_head_dim(tensor: Tensor, head_dim: int) -> Tensor:
+    """Pad or cut the channels."""
+    return tensor if tensor.shape[-1] == head_dim else F.pad(tensor, (0, head_dim - tensor.shape[-1]))
 
 
 def vector_aligned(tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import torch
 from torch import SymInt, Tensor
 
 from .args import Options
@@ -18,22 +19,47 @@ def as_integer(name: str, value: Any) -> int:
         raise ValueError(f"{name} takes integers, not {value!r}.") from None
 
 
-def refuse_unbuilt(**given: bool) -> None:
-    for name, is_given in given.items():
-        if is_given:
-            raise NotImplementedError(f"{name} is not supported by this function. Use the flash-attn package for it.")
-
-
-def check_tensors(q: Tensor, k: Tensor, v: Tensor, layout: tuple[str, ...]) -> None:
-    if not q.ndim == k.ndim == len(layout) or k.shape != v.shape or q.shape[-1] != k.shape[-1]:
-        shapes = f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
-        raise ValueError(f"q, k and v must be ({', '.join(layout)}), with one head size and k like v, not {shapes}.")
-    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
-        raise ValueError(f"q has {q.shape[-2]} heads, which is no multiple of the {k.shape[-2]} of k and v.")
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, q_layout: tuple[str, ...], k_layout: tuple[str, ...]) -> None:
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    has_ranks = len(q_shape) == len(q_layout) and len(k_shape) == len(v_shape) == len(k_layout)
+    if not has_ranks or k_shape[:-1] != v_shape[:-1] or q_shape[-1] != k_shape[-1] or not q_shape[-1] * v_shape[-1]:
+        raise ValueError(
+            f"q must be ({', '.join(q_layout)}), k ({', '.join(k_layout)}), and v like k but for its head size, "
+            f"not {tuple(q_shape)}, {tuple(k_shape)} and {tuple(v_shape)}."
+        )
+    if k_shape[-2] == 0 or q_shape[-2] % k_shape[-2]:
+        raise ValueError(f"q has {q_shape[-2]} heads, which is no multiple of the {k_shape[-2]} of k and v.")
     if not q.dtype == k.dtype == v.dtype or not q.is_floating_point():
         raise ValueError(f"q, k and v must have one floating-point type, not {q.dtype}, {k.dtype} and {v.dtype}.")
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device, not {q.device}, {k.device} and {v.device}.")
+
+
+def checked_slopes(alibi_slopes: Tensor | None, q: Tensor, sequences: int) -> Tensor | None:
+    """The slopes as `AttentionArgs` holds them."""
+    if alibi_slopes is None:
+        return None
+    shape = sequences, q.shape[-2]
+    if tuple(alibi_slopes.shape) not in (shape, shape[1:]) or not alibi_slopes.is_floating_point():
+        found = f"{alibi_slopes.dtype} of shape {tuple(alibi_slopes.shape)}"
+        raise ValueError(f"alibi_slopes must be float32 of shape {shape[1:]} or {shape}, not {found}.")
+    return alibi_slopes.detach().to(q.device, torch.float32).expand(shape).contiguous()
+
+
+def checked_integers(name: str, tensor: Tensor, rows: int, dimensions: int, device: torch.device) -> Tensor:
+    """A tensor with a row for each sequence, as contiguous int32 on the device."""
+    if tensor.ndim != dimensions or tensor.shape[0] != rows or tensor.dtype not in (torch.int32, torch.int64):
+        found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+        raise ValueError(f"{name} must be {dimensions}-D int32, with a row for each of {rows} sequences, not {found}.")
+    return tensor.to(device, torch.int32).contiguous()
+
+
+def checked_table(name: str, table: Tensor, rows: int, dimensions: int, pages: Tensor) -> Tensor:
+    """Indices into `pages`. Their values are checked if they are on the CPU."""
+    on_device = checked_integers(name, table, rows, dimensions, pages.device)
+    if table.is_cpu and not torch.compiler.is_compiling() and (table >= len(pages)).any():
+        raise ValueError(f"{name} holds {int(table.max())}, but the cache has shape {tuple(pages.shape)}.")
+    return on_device
 
 
 def check_sinks(sinks: Tensor | None, q: Tensor) -> None:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.append import Fp8Cache, HeadNorm, rotate_append
-from ...kernels.attention.paged import MAX_SPLITS, Keys, decode, splits_to_fill
-from ...kernels.fp8.decode import fp8_decode, fp8_splits_to_fill
+from ...kernels.attention import Scoring
+from ...kernels.attention.paged import Pages, attend_to_pages
+from ...kernels.attention.splits import MAX_SPLITS, splits_to_fill
 from ..attention import Options
 
 __all__ = ["Fp8Cache", "HeadNorm", "count_splits", "decode_pages", "rotate_append"]
@@ -20,7 +21,7 @@ def count_splits(device: torch.device, programs: int, lengths: np.ndarray, is_fp
 
     It is enough to fill the GPU, and more where a few long rows would keep it waiting. Each choice is another graph.
     """
-    splits = (fp8_splits_to_fill if is_fp8 else splits_to_fill)(device, programs)
+    splits = splits_to_fill(device, programs, is_fp8)
     is_skewed = len(lengths) >= 4 and lengths.max() > max(2048, 3 * lengths.sum() / len(lengths))
     return min(8 * splits, MAX_SPLITS) if is_skewed else splits
 
@@ -38,9 +39,8 @@ def decode_pages(
     splits: int,
 ) -> Tensor:
     """Causal attention for q of `(rows, queries, heads, head_dim)`. `pools` and `block_table` hold addresses."""
-    scale, head_dim = options.softmax_scale, q.shape[3]
-    if is_fp8:
-        return fp8_decode(q, pools, block_table, seq_lens, kv_heads, page_size, options.left, scale, splits)
+    head_dim = q.shape[3]
     strides = page_size * kv_heads * head_dim, kv_heads * head_dim, head_dim
-    keys = Keys(*pools, strides, strides, kv_heads, page_size, block_table, seq_lens)
-    return decode(q, keys, (options.left, 0), scale, splits)[0]
+    pages = Pages(*pools, None if is_fp8 else (strides, strides), kv_heads, head_dim, page_size, block_table, seq_lens)
+    scoring = Scoring(options.softmax_scale, options.softcap or None)
+    return attend_to_pages(q, pages, (options.left, 0), scoring, splits)[0]

@@ -1,6 +1,5 @@
 """Attention of a few queries a row against a KV cache that is written in place."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -8,15 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...integers import cdiv
 from ..attention import AttentionArgs, Offsets, Options, attend
 from ..attention.args import vector_aligned, within_window
-from ..attention.backends.sdpa import group_by_length
+from ..attention.backends import sdpa
+from ..attention.backends.triton import MAX_DECODE_QUERIES, scoring_of
+from ..attention.pages import gather_keys
 from ..availability import inference_obstacle, without_autocast
 from ..host_copy import upload
 
-# Splitting pays only while each split still reads this many keys.
-KEYS_PER_SPLIT = 128
 # This many gathered keys that no query sees cost less than one more call.
 FREE_PADDING = 512
 Value = TypeVar("Value")
@@ -37,7 +35,7 @@ class CacheReader:
     """Attends to one batch's keys, in the caches of any number of layers.
 
     A cache is `(pages, page_size, kv_heads, head_dim)`. Row `i` has `lengths[i] + extra` keys, in the pages that
-    `table[i]` lists. Without a table they are in page `i`.
+    `table[i]` lists. Without a table they are in page `i`. Its first `left_pad[i]` slots are counted but hold none.
     """
 
     def __init__(
@@ -50,26 +48,32 @@ class CacheReader:
         lengths: Tensor | None,
         extra: int = 0,
         host_lengths: Tensor | None = None,
+        left_pad: Tensor | None = None,
     ) -> None:
         """`shape` is the rows and the queries a row. `host_lengths`, with `extra` added, spares the device a sync."""
         self.rows, self.queries = shape
         self.device, self.options, self.page_size = device, options, page_size
         self.table, self.lengths, self.extra, self._host_lengths = table, lengths, extra, host_lengths
+        self.left_pad = left_pad
 
     def attend(
-        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, backend: str, splits: int = 0, need_lse: bool = False
+        self, args: AttentionArgs, backend: str, splits: int = 0, need_lse: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """The output for q of `(rows, queries, heads, head_dim)`, and if needed the `(rows, heads, queries)` LSE."""
-        if q.dtype == k_cache.dtype and not inference_obstacle(backend, q.device, q.dtype, q.shape[-1]):
-            return self._with_triton(q, k_cache, v_cache, splits, need_lse)
-        if not need_lse and len(self._groups) > 1:
-            out = q.new_zeros(q.shape)
+        """The output, and if needed the `(rows, heads, queries)` LSE. In `args`, q is dense, and k and v are pages."""
+        q, head_dim = args.q, max(args.q.shape[3], args.v.shape[3])
+        if q.dtype == args.k.dtype and not inference_obstacle(backend, q.device, q.dtype, head_dim):
+            if self.queries > MAX_DECODE_QUERIES and not splits and self.left_pad is None:
+                paged = args._replace(keys=self._key_offsets, block_table=self._table)
+                return self._as_ragged(paged, backend, need_lse)
+            return self._with_triton(args, splits, need_lse)
+        if need_lse or backend in ("flash_attn", "triton") or self.left_pad is not None or sdpa.obstacle(args):
+            return self._as_ragged(gather_keys(args, self._table, *self._spans), backend, need_lse)
+        if len(self._groups) > 1:
+            out = q.new_zeros((*q.shape[:3], args.v.shape[3]))
             for rows, reader in self._groups:
-                out[rows] = reader.attend(q[rows], k_cache, v_cache, backend)[0]
+                out[rows] = reader.attend(args._replace(q=q[rows]), backend)[0]
             return out, None
-        if need_lse or backend in ("flash_attn", "triton"):
-            return self._as_packed_batch(q, k_cache, v_cache, backend, need_lse)
-        return self._with_sdpa(q, k_cache, v_cache), None
+        return self._with_sdpa(q, args.k, args.v), None
 
     def locate(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         """The page, and the place in it, of each row's `columns`."""
@@ -77,23 +81,32 @@ class CacheReader:
             return torch.arange(self.rows, device=columns.device)[:, None].expand_as(columns), columns
         return self.table.gather(1, columns // self.page_size).long(), columns % self.page_size
 
-    def _with_triton(
-        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, splits: int, need_lse: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        from ...kernels.attention.paged import Keys, decode, splits_to_fill
-        from ...kernels.attention.portable import strides
+    def _with_triton(self, args: AttentionArgs, splits: int, need_lse: bool) -> tuple[Tensor, Tensor | None]:
+        from ...kernels.attention.paged import Pages, attend_to_pages, whole_lse
 
-        k_cache, v_cache = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (k_cache, v_cache))
-        pages = 1 if self.table is None else self.table.shape[1]
-        kv_heads, capacity = k_cache.shape[2], pages * self.page_size
-        layout = strides(k_cache), strides(v_cache), kv_heads, self.page_size if pages > 1 else 0
-        keys = Keys(k_cache, v_cache, *layout, self.table, self.lengths, self.extra, capacity)
-        splits = splits or min(splits_to_fill(q.device, self.rows * kv_heads), cdiv(capacity, KEYS_PER_SPLIT))
-        out, lse = decode(q, keys, (self.options.left, self.options.right), self.options.softmax_scale, splits)
-        if not need_lse:
-            return out, None
-        lse = (lse * math.log(2)).logsumexp(-1).mT
-        return out, lse.masked_fill(lse == -torch.inf, torch.inf).contiguous()
+        pages = Pages.of(args.k, args.v, self.table, self.lengths, extra=self.extra, left_pad=self.left_pad)
+        out, split_lse = attend_to_pages(args.q, pages, self.options.window, scoring_of(args), splits)
+        return out, whole_lse(split_lse) if need_lse else None
+
+    def _as_ragged(self, args: AttentionArgs, backend: str, need_lse: bool) -> tuple[Tensor, Tensor | None]:
+        """Go through the entry of the other functions. `args` has the offsets of its keys already."""
+        shape, queries = (self.rows, self.queries), Offsets.evenly_spaced(self.rows, self.queries, self.device)
+        out, lse = attend(args._replace(q=args.q.flatten(0, 1)[None], queries=queries), backend, need_lse)
+        return out[0].unflatten(0, shape), None if lse is None else lse[0].unflatten(1, shape).transpose(0, 1)
+
+    @_cached_property
+    def _table(self) -> Tensor:
+        if self.table is not None:
+            return self.table
+        return torch.arange(self.rows, dtype=torch.int32, device=self.device)[:, None]
+
+    @_cached_property
+    def _key_offsets(self) -> Offsets:
+        """Made on the device, without a sync."""
+        capacity = self.page_size * self._table.shape[1]
+        lengths = self._table.new_zeros(self.rows) if self.lengths is None else self.lengths
+        ends = (lengths + self.extra).clamp_(0, capacity).cumsum(0, dtype=torch.int32)
+        return Offsets(F.pad(ends, (1, 0)), capacity)
 
     @_cached_property
     def _spans(self) -> tuple[Tensor, Tensor]:
@@ -105,7 +118,8 @@ class CacheReader:
             )
         lengths = lengths.long()
         reach = self.options.left + self.queries if self.options.left >= 0 else 2**62
-        return (lengths - reach).clamp(min=0), lengths
+        first = (lengths - reach).clamp(min=0)
+        return first if self.left_pad is None else first.maximum(self.left_pad.cpu()), lengths
 
     @_cached_property
     def _groups(self) -> list[tuple[Tensor, "CacheReader"]]:
@@ -114,13 +128,12 @@ class CacheReader:
         seen = lengths - first
         if self.rows * int(seen.max()) <= 2 * int(seen.sum()) + FREE_PADDING:
             return []
-        table = torch.arange(self.rows, device=self.device)[:, None] if self.table is None else self.table
         groups = []
-        for members in group_by_length(seen):
+        for members in sdpa.group_by_length(seen):
             rows, own = upload(members, self.device), lengths[members]
             shape = len(rows), self.queries
             groups.append(
-                (rows, CacheReader(self.device, shape, self.options, self.page_size, table[rows], None, 0, own))
+                (rows, CacheReader(self.device, shape, self.options, self.page_size, self._table[rows], None, 0, own))
             )
         return groups
 
@@ -187,18 +200,5 @@ class CacheReader:
             seen = seen.repeat(1, 1, heads // k.shape[1], 1)
         with without_autocast(q.device):
             out = F.scaled_dot_product_attention(grouped, k, v, seen, scale=self.options.softmax_scale)
-        out = out.reshape(q.shape) if queries == 1 else out.reshape(rows, heads, queries, head_dim).transpose(1, 2)
+        out = out.reshape(rows, 1, heads, -1) if queries == 1 else out.reshape(rows, heads, queries, -1).transpose(1, 2)
         return out if blind is None else out.masked_fill(blind, 0)
-
-    def _as_packed_batch(
-        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, backend: str, need_lse: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        is_key = self._window[1]
-        indices = upload(is_key.flatten().nonzero()[:, 0], self.device)
-        k, v = (
-            self._gather(cache, q.dtype).transpose(1, 2).flatten(0, 1)[None, indices] for cache in (k_cache, v_cache)
-        )
-        queries = Offsets.from_lengths(torch.full((self.rows,), self.queries, device="cpu"), self.device)
-        keys = Offsets.from_lengths(is_key.sum(1), self.device)
-        out, lse = attend(AttentionArgs(q.flatten(0, 1)[None], k, v, queries, keys, self.options), backend, need_lse)
-        return out.reshape(q.shape), None if lse is None else lse[0].unflatten(1, q.shape[:2]).transpose(0, 1)

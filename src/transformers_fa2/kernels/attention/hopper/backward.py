@@ -19,7 +19,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..block_utils import LOG2_E, band, column_tiles, hide_early, hide_late
+from ..block_utils import band, column_tiles, hide_early, hide_late
+from ..scoring import (
+    cap_scores,
+    dropout_keys,
+    exponent_scale,
+    head_word,
+    keep_scale,
+    position_words,
+    survives_dropout,
+    times_cap_derivative,
+)
 from .barriers import (
     BOTH_WARPGROUPS,
     FIRST_GATE,
@@ -33,9 +43,9 @@ from .barriers import (
     wait_for_gate,
     wait_for_room,
 )
-from .registers import accumulator, indices, opaque_zero, operand, uniform
+from .registers import accumulator, indices, opaque_zero, operand, start_scores, uniform, zeros
 from .scheduling import is_folded, make_mailbox, receive, schedule
-from .tma import allocate, async_atomic_add, async_load, coordinates, matrix
+from .tma import allocate, async_atomic_add, async_load, channels, coordinates, matrix, part
 
 KEYS = gl.constexpr(128)
 GROUP_KEYS = gl.constexpr(64)
@@ -122,37 +132,64 @@ def _add_last_half(GradQ, place, buffer, use):
 
 
 @gluon.jit
-def _store_gradient(Grad, work, gradient, sizes, INDEX: gl.constexpr, HEAD_DIM: gl.constexpr, PACKED: gl.constexpr):
+def _store_gradient(
+    Grad, work, parts, factor, sizes, INDEX: gl.constexpr, HEAD_DIM: gl.constexpr, PACKED: gl.constexpr
+):
     """Straight from the registers, so that the next tile's keys can load meanwhile."""
     kv_head, sequence, k_start, k_count, _, _, first_key = work
-    key_tokens, kv_heads = sizes[1], sizes[3]
-    layout: gl.constexpr = gradient.type.layout
-    keys = first_key + INDEX * GROUP_KEYS + gl.arange(0, GROUP_KEYS, gl.SliceLayout(1, layout))
-    channels = gl.arange(0, gradient.shape[1], gl.SliceLayout(0, layout))
-    tokens = (k_start if PACKED else sequence.to(gl.int64) * key_tokens) + keys.to(gl.int64)
-    pointers = Grad + ((tokens * kv_heads + kv_head) * HEAD_DIM)[:, None] + channels[None, :]
-    gl.store(
-        pointers, gradient.to(Grad.dtype.element_ty), mask=(keys < k_count)[:, None] & (channels < HEAD_DIM)[None, :]
-    )
+    _, key_tokens, _, kv_heads = sizes
+    for index in gl.static_range(len(parts)):
+        gradient = (parts[index] * factor).to(Grad.dtype.element_ty)
+        keys = first_key + INDEX * GROUP_KEYS + gl.arange(0, GROUP_KEYS, gl.SliceLayout(1, gradient.type.layout))
+        columns = index * parts[0].shape[1] + gl.arange(0, gradient.shape[1], gl.SliceLayout(0, gradient.type.layout))
+        tokens = (k_start if PACKED else sequence.to(gl.int64) * key_tokens) + keys.to(gl.int64)
+        pointers = Grad + ((tokens * kv_heads + kv_head) * HEAD_DIM)[:, None] + columns[None, :]
+        gl.store(pointers, gradient, mask=(keys < k_count)[:, None] & (columns < HEAD_DIM)[None, :])
 
 
 @gluon.jit
-def _differentiate(shared, INDEX: gl.constexpr, GROUP: gl.constexpr, HEAD_DIM: gl.constexpr, PACKED: gl.constexpr):
-    owned, walked, exchange, mailbox, outputs, window, sizes, fold_from, softmax_scale = shared
+def _start_sums(left, tile, sums, WIDTHS: gl.constexpr, IN_REGISTERS: gl.constexpr):
+    """Start to add `left @ tile` to each part of `sums`. The result ends with what must stay alive meanwhile."""
+    pending, operands = (), ()
+    for index in gl.static_range(len(WIDTHS)):
+        operands = operands + (gl.convert_layout(left, operand(WIDTHS[index])) if IN_REGISTERS else left,)
+        pending = pending + (warpgroup_mma(operands[index], part(tile, WIDTHS, index), sums[index], is_async=True),)
+    return pending + (operands[0],) if IN_REGISTERS else pending
+
+
+@gluon.jit
+def _kept_by_dropout(scoring, hash_keys, sequence, head, heads, first_key, first_query, QUERIES: gl.constexpr):
+    for_heads, for_queries, for_keys = hash_keys
+    keys = first_key + gl.arange(0, GROUP_KEYS, gl.SliceLayout(1, accumulator(QUERIES)))
+    queries = gl.arange(0, QUERIES, gl.SliceLayout(0, accumulator(QUERIES)))
+    key_words = head_word(for_heads, sequence, head, heads) * position_words(for_keys, 0, keys)
+    return survives_dropout(scoring, key_words, position_words(for_queries, first_query, queries))
+
+
+@gluon.jit
+def _differentiate(
+    shared,
+    scoring,
+    INDEX: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEAD_DIMS: gl.constexpr,
+    WIDTHS: gl.constexpr,
+    PACKED: gl.constexpr,
+):
+    owned, walked, exchange, mailbox, outputs, window, sizes, fold_from = shared
     k_buffer, v_buffer, owned_full, owned_free = owned
     q_buffers, grad_out_buffers, lse_buffers, delta_buffers, full = walked
     GradQ, grad_q_buffers, GradK, GradV = outputs
     QUERIES: gl.constexpr = q_buffers.shape[4]
-    WIDTH: gl.constexpr = q_buffers.shape[5]
-    SCORES: gl.constexpr = accumulator(QUERIES)
-    GRADIENT: gl.constexpr = accumulator(WIDTH)
-    HALF: gl.constexpr = accumulator(64)
-    OPERAND: gl.constexpr = operand(WIDTH)
-    # This warpgroup's half of dQ, which is 64 x 128 or 128 x 64.
+    PARTS: gl.constexpr = len(WIDTHS)
+    BY_QUERY: gl.constexpr = gl.SliceLayout(0, accumulator(QUERIES))
+    # This warpgroup's half of dQ, which is 64 queries of a wide head or 128 of a narrow one.
     FIRST_QUERY: gl.constexpr = INDEX * (QUERIES - 64)
-    FIRST_CHANNEL: gl.constexpr = INDEX * (WIDTH - 64)
-    zeros = gl.zeros([GROUP_KEYS, QUERIES], gl.float32, SCORES)
-    scale = softmax_scale * LOG2_E
+    FIRST_CHANNEL: gl.constexpr = INDEX * (q_buffers.shape[5] - 64)
+    CHANNELS: gl.constexpr = WIDTHS[INDEX] if PARTS > 1 else min(WIDTHS[0], 64)
+    # Whether the registers can keep dS for the product for dK, which spares shared memory a read.
+    HAS_ROOM: gl.constexpr = PARTS > 1 or WIDTHS[0] < 64
+    scale, hash_keys = exponent_scale(scoring), dropout_keys(scoring)
 
     turn = 0
     use = 0
@@ -163,8 +200,7 @@ def _differentiate(shared, INDEX: gl.constexpr, GROUP: gl.constexpr, HEAD_DIM: g
         first_key += INDEX * GROUP_KEYS
         low, high = band(k_count, q_count, window[1], window[0])
         begin, blocks = _query_blocks(work, window, QUERIES)
-        grad_k = gl.zeros([GROUP_KEYS, WIDTH], gl.float32, GRADIENT)
-        grad_v = gl.zeros([GROUP_KEYS, WIDTH], gl.float32, GRADIENT)
+        grad_k, grad_v = zeros(WIDTHS), zeros(WIDTHS)
         wait_for(owned_full, turn)
         for step in range(blocks * GROUP):
             head, block = _nth_step(work, begin, blocks, step, fold_from, GROUP)
@@ -172,46 +208,57 @@ def _differentiate(shared, INDEX: gl.constexpr, GROUP: gl.constexpr, HEAD_DIM: g
             only = opaque_zero(use)
             k = matrix(k_buffer, only).slice(INDEX * GROUP_KEYS, GROUP_KEYS)
             v = matrix(v_buffer, only).slice(INDEX * GROUP_KEYS, GROUP_KEYS)
-            k_half = matrix(k_buffer, only).slice(FIRST_CHANNEL, 64, dim=1)
+            k_half = matrix(k_buffer, only).slice(FIRST_CHANNEL, CHANNELS, dim=1)
             slot = slot_of(full, use)
             q, grad_out = matrix(q_buffers, slot), matrix(grad_out_buffers, slot)
             wait_for(full, use)
-            pending_scores = warpgroup_mma(k, q.permute((1, 0)), zeros, use_acc=False, is_async=True)
-            pending_grads = warpgroup_mma(v, grad_out.permute((1, 0)), zeros, use_acc=False, is_async=True)
+            pending_scores = start_scores(k, q, WIDTHS)
+            pending_grads = start_scores(v, grad_out, WIDTHS)
             _add_last_half(GradQ, place, grad_q_buffers.index(INDEX), use)
             next_use = uniform(use + 1)  # here, since at the step's end it would queue behind the stores of dQ
-            scores = warpgroup_mma_wait(1, deps=[pending_scores])
+            scores = cap_scores(warpgroup_mma_wait(PARTS, deps=[pending_scores]), scoring)
             scores = _masked(scores, first_key - first_query, k_count - first_key, low, high)
-            weights = gl.exp2(scores * scale - lse_buffers.index(slot).load(gl.SliceLayout(0, SCORES))[None, :])
+            weights = gl.exp2(scores * scale - lse_buffers.index(slot).load(BY_QUERY)[None, :])
+            slopes = times_cap_derivative(weights, scores, scoring)
             grad_weights = warpgroup_mma_wait(0, deps=[pending_grads])
-            grad_scores = weights * (grad_weights - delta_buffers.index(slot).load(gl.SliceLayout(0, SCORES))[None, :])
-            grad_scores = grad_scores.to(q.dtype)
+            if scoring.seed is not None:
+                heads = sizes[3] * GROUP
+                kept = _kept_by_dropout(scoring, hash_keys, sequence, head, heads, first_key, first_query, QUERIES)
+                weights = gl.where(kept, weights, 0.0)
+                grad_weights = gl.where(kept, grad_weights, 0.0) * keep_scale(scoring)
+            grad_scores = (slopes * (grad_weights - delta_buffers.index(slot).load(BY_QUERY)[None, :])).to(q.dtype)
 
             both = exchange.index(use & 1)
             own = both.slice(INDEX * GROUP_KEYS, GROUP_KEYS)
             own.store(grad_scores)
-            weight_operand = gl.convert_layout(weights.to(q.dtype), OPERAND)
-            pending_v = warpgroup_mma(weight_operand, grad_out, grad_v, is_async=True)
+            pending_v = _start_sums(weights.to(q.dtype), grad_out, grad_v, WIDTHS, True)
             fence_async_shared()
             pass_gate(EXCHANGE_GATE, BOTH_WARPGROUPS)
             half = both.slice(FIRST_QUERY, 64, dim=1).permute((1, 0))
-            pending_q = warpgroup_mma(half, k_half, gl.zeros([64, 64], gl.float32, HALF), use_acc=False, is_async=True)
-            pending_k = warpgroup_mma(own, q, grad_k, is_async=True)
+            pending_q = warpgroup_mma(half, k_half, zeros((CHANNELS,))[0], use_acc=False, is_async=True)
+            pending_k = _start_sums(grad_scores if HAS_ROOM else own, q, grad_k, WIDTHS, HAS_ROOM)
             tma.store_wait(0)
-            grad_v, grad_q = warpgroup_mma_wait(1, deps=[pending_v, pending_q, weight_operand])[:2]
-            matrix(grad_q_buffers, INDEX + only).store(grad_q * softmax_scale)
+            done = warpgroup_mma_wait(PARTS, deps=(pending_q,) + pending_v)
+            grad_v = done[1 : 1 + PARTS]
+            channels(matrix(grad_q_buffers, INDEX + only), 0, CHANNELS).store(done[0] * scoring.softmax_scale)
             place = coordinates(sequence, q_start, q_count, head, first_query + FIRST_QUERY, FIRST_CHANNEL, PACKED)
-            grad_k = warpgroup_mma_wait(0, deps=[pending_k])
+            grad_k = _as_tuple(warpgroup_mma_wait(0, deps=pending_k), len(pending_k))[:PARTS]
             release(QUERY_GATES, full, use)
             use = next_use
 
         signal(owned_free, turn)
-        _store_gradient(GradK, work, grad_k * softmax_scale, sizes, INDEX, HEAD_DIM, PACKED)
-        _store_gradient(GradV, work, grad_v, sizes, INDEX, HEAD_DIM, PACKED)
+        _store_gradient(GradK, work, grad_k, scoring.softmax_scale, sizes, INDEX, HEAD_DIMS[0], PACKED)
+        _store_gradient(GradV, work, grad_v, keep_scale(scoring), sizes, INDEX, HEAD_DIMS[1], PACKED)
         turn += 1
         work = receive(mailbox, turn, 4)
     _add_last_half(GradQ, place, grad_q_buffers.index(INDEX), use)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _as_tuple(results, COUNT: gl.constexpr):
+    """`warpgroup_mma_wait` unwraps a single result."""
+    return (results,) if COUNT == 1 else results
 
 
 @gluon.jit(
@@ -221,8 +268,6 @@ def _differentiate(shared, INDEX: gl.constexpr, GROUP: gl.constexpr, HEAD_DIM: g
         "key_tokens",
         "kv_heads",
         "items",
-        "section",
-        "last_section",
         "left",
         "right",
         "fold_from",
@@ -246,15 +291,18 @@ def hopper_backward_kernel(
     key_tokens,
     kv_heads,
     items,
-    section,
-    last_section,
     fold_from,
     left,
     right,
-    softmax_scale,
+    scoring,
     GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
+    VALUE_DIM: gl.constexpr,
+    FIRST_PART: gl.constexpr,
+    SECOND_PART: gl.constexpr,
 ):
+    HEAD_DIMS: gl.constexpr = HEAD_DIM, VALUE_DIM
+    WIDTHS: gl.constexpr = (FIRST_PART, SECOND_PART) if SECOND_PART else (FIRST_PART,)
     PACKED: gl.constexpr = cu_seqlens_q is not None
     QUERIES: gl.constexpr = Q.block_type.shape[3]
     owned = allocate(K, 1), allocate(V, 1), barriers(1, 1), barriers(1, 2)
@@ -269,12 +317,12 @@ def hopper_backward_kernel(
     mailbox = make_mailbox(3)
     outputs = GradQ, allocate(GradQ, 2), GradK, GradV
     window, sizes = (left, right), (sequences, key_tokens, query_tokens, kv_heads)
-    order = items, section, last_section, fold_from
-    shared = owned, walked, exchange, mailbox, outputs, window, sizes, fold_from, softmax_scale
+    order = items, 0, 1, fold_from, 0, 0  # a section is one head, and no tile is drawn ahead
+    shared = owned, walked, exchange, mailbox, outputs, window, sizes, fold_from
     gl.warp_specialize(
         [
-            (_differentiate, (shared, gl.constexpr(0), GROUP, HEAD_DIM, PACKED)),
-            (_differentiate, (shared, gl.constexpr(1), GROUP, HEAD_DIM, PACKED)),
+            (_differentiate, (shared, scoring, gl.constexpr(0), GROUP, HEAD_DIMS, WIDTHS, PACKED)),
+            (_differentiate, (shared, scoring, gl.constexpr(1), GROUP, HEAD_DIMS, WIDTHS, PACKED)),
             (_load, ((Q, K, V, GradOut, Statistics), owned, walked, mailbox, window, sizes, fold_from, GROUP, PACKED)),
             (schedule, (mailbox, counter, cu_seqlens_k, cu_seqlens_q, sizes, order, KEYS, gl.constexpr(False))),
         ],

@@ -1,289 +1,231 @@
 """The forward kernel.
 
-A persistent block has a scheduler warp, a loader warp, and two warpgroups that each own 64 of a tile's queries
-and share its keys. In one step a warpgroup multiplies its queries by block `j` of the keys and the weights of block
-`j - 1` by their values, then takes the softmax while the other warpgroup has the tensor cores. The steps run on from
-one tile into the next.
+A persistent block has a scheduler warp, a loader warp, and two warpgroups that each own 64 of a tile's rows and share
+its keys. The rows are queries of `HEADS` heads of one group, head by head. In one step a warpgroup multiplies its
+queries by block `j` of the keys and the weights of block `j - 1` by their values, then takes the softmax while the
+other warpgroup has the tensor cores. The steps run on from one tile into the next, in one loop, because the instruction
+cache has no room for a second copy of the softmax.
 
-Each ring of buffers has a `full` barrier a slot, which TMA signals, and a gate, at which its readers let the loader in.
+Each ring of buffers has a `full` barrier a slot, which TMA signals, and gates, at which its readers let the loader in.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from ..block_utils import LOG2_E, band, column_tiles, count_tiles, hide_early, hide_late, nth_tile
-from ..forward import LOWEST_SCORE
+from ..block_utils import band, count_tiles, hide_early, hide_late
+from ..scoring import (
+    LOG2_E,
+    LOWEST_SCORE,
+    cap_scores,
+    dropout_keys,
+    exponent_scale,
+    finish_softmax,
+    head_word,
+    position_words,
+    survives_dropout,
+)
 from .barriers import (
-    BOTH_WARPGROUPS,
-    FIRST_GATE,
-    arrive_at_gate,
     barriers,
-    drain_gates,
-    pass_gate,
     release,
     signal,
     slot_of,
     wait_for,
-    wait_for_gate,
-    wait_for_room,
 )
+from .loading import KEY_GATES, VALUE_GATES, WARPGROUPS, key_blocks, load, nth_block
 from .registers import (
     accumulator,
-    exp2_partly_by_polynomial,
+    any_in_warp_above,
+    copied,
     indices,
     lane_sums,
     opaque_zero,
     pack,
-    scale_unless_one,
+    pinned,
+    start_scores,
     uniform,
     unpack,
+    zero_unless,
+    zeros,
 )
 from .scheduling import make_mailbox, receive, schedule
-from .tma import allocate, async_load, async_store, coordinates, matrix
-
-WARPGROUPS = gl.constexpr(2)
-GROUP_ROWS = gl.constexpr(64)
-ROWS = gl.constexpr(128)
-COLUMNS = gl.constexpr(128)
-# At head size 128, weights are taken against an old maximum until one would pass 2 to this power, so the output is
-# seldom rescaled. For narrower outputs the branch costs more than it saves.
-TOP_SLACK = gl.constexpr(8.0)
-# Up to three gates each for the slots of the keys and of the values, then two for the warpgroups' turns.
-KEY_GATES = gl.constexpr(FIRST_GATE.value)
-VALUE_GATES = gl.constexpr(FIRST_GATE.value + 3)
-TURN_GATES = gl.constexpr(FIRST_GATE.value + 6)
+from .tma import allocate, async_store, channels, matrix, output_coordinates, part
 
 
 @gluon.jit
-def _key_blocks(work, window):
-    """`tiling.column_tiles`, with the last block always on the edge. A tile with no key gets one, all masked."""
-    _, _, _, q_count, _, k_count, first_row = work
-    low, high = band(q_count, k_count, window[0], window[1])
-    begin, inner_begin, inner_end, end = column_tiles(first_row, q_count, k_count, low, high, ROWS, COLUMNS)
-    end = gl.maximum(end, begin + 1)
-    inner_end = gl.minimum(inner_end, end - 1)
-    return begin, gl.minimum(inner_begin, inner_end), inner_end, end
-
-
-@gluon.jit
-def _nth_column(blocks, step, EDGE: gl.constexpr):
-    """The edge blocks come first, and each kind from its last down."""
-    return nth_tile(blocks, count_tiles(blocks, EDGE) - 1 - step, EDGE) * COLUMNS
-
-
-@gluon.jit
-def _load_block(descriptor, ring, use, place, GATES: gl.constexpr):
-    buffers, full = ring
-    slot = slot_of(full, use)
-    wait_for_gate(GATES, full, use)
-    mbarrier.expect(full.index(slot), COLUMNS * buffers.shape[5] * 2)
-    async_load(descriptor, place, full.index(slot), buffers.index(slot))
-
-
-@gluon.jit
-def _load(descriptors, rings, mailbox, window, group, PACKED: gl.constexpr):
-    """In the order of use: a block's values come after the next block's keys."""
-    Q, K, V = descriptors
-    q_buffers, q_full, q_free = rings[0]
-    turn = 0
-    use = 0
-    work = receive(mailbox, turn, 1)
-    values = coordinates(work[1], work[4], work[5], work[0], work[6], 0, PACKED)
-    while work[3] > 0:
-        head, sequence, q_start, q_count, k_start, k_count, first_row = work
-        wait_for_room(q_free, turn)
-        mbarrier.expect(q_full.index(turn & 1), ROWS * q_buffers.shape[5] * 2)
-        for index in gl.static_range(WARPGROUPS):
-            place = coordinates(sequence, q_start, q_count, head, first_row + index * GROUP_ROWS, 0, PACKED)
-            async_load(Q, place, q_full.index(turn & 1), q_buffers.index((turn & 1) * WARPGROUPS + index))
-        blocks = _key_blocks(work, window)
-        edges = count_tiles(blocks, True)
-        for step in range(blocks[3] - blocks[0]):
-            column = gl.where(step < edges, _nth_column(blocks, step, True), _nth_column(blocks, step - edges, False))
-            keys = coordinates(sequence, k_start, k_count, head // group, column, 0, PACKED)
-            _load_block(K, rings[1], use, keys, KEY_GATES)
-            if use > 0:
-                _load_block(V, rings[2], use - 1, values, VALUE_GATES)
-            values = keys
-            use += 1
-        turn += 1
-        work = receive(mailbox, turn, 1)
-    if use > 0:
-        _load_block(V, rings[2], use - 1, values, VALUE_GATES)
-    drain_gates(KEY_GATES, rings[1][1], use)
-    drain_gates(VALUE_GATES, rings[2][1], use)
-
-
-@gluon.jit
-def _part(tile, WIDTHS: gl.constexpr, INDEX: gl.constexpr):
-    """Head sizes 80 and 96 are loaded 128 wide, and multiplied as 64 channels and the rest."""
-    return tile if len(WIDTHS) == 1 else tile.slice(64 * INDEX, WIDTHS[INDEX], dim=1)
-
-
-@gluon.jit
-def _zeros(WIDTHS: gl.constexpr):
-    outs = ()
-    for index in gl.static_range(len(WIDTHS)):
-        outs = outs + (gl.zeros([GROUP_ROWS, WIDTHS[index]], gl.float32, accumulator(WIDTHS[index])),)
-    return outs
-
-
-@gluon.jit
-def _scaled(outs, factor, LAZY: gl.constexpr = False):
+def _scaled(outs, factor):
     scaled = ()
     for index in gl.static_range(len(outs)):
         rows = gl.convert_layout(factor, gl.SliceLayout(1, outs[index].type.layout), assert_trivial=True)
-        scaled = scaled + (scale_unless_one(outs[index], rows) if LAZY else outs[index] * rows[:, None],)
+        scaled = scaled + (outs[index] * rows[:, None],)
     return scaled
 
 
 @gluon.jit
-def _start_scores(rings, turn, use, INDEX: gl.constexpr, WIDTHS: gl.constexpr):
-    q_buffers, k_ring = rings[0][0], rings[1]
-    q = matrix(q_buffers, (turn & 1) * WARPGROUPS + INDEX + opaque_zero(use))
-    k = matrix(k_ring[0], slot_of(k_ring[1], use))
-    scores = gl.zeros([GROUP_ROWS, COLUMNS], gl.float32, accumulator(COLUMNS))
-    for index in gl.static_range(len(WIDTHS)):
-        keys = _part(k, WIDTHS, index).permute((1, 0))
-        scores = warpgroup_mma(_part(q, WIDTHS, index), keys, scores, use_acc=index > 0, is_async=True)
-    return scores
+def _multiply(q, kv_ring, use, weights, outs, adds, WIDTHS: gl.constexpr):
+    """The scores of this step's keys, and the unfinished product of the last step's weights and their values.
 
-
-@gluon.jit
-def _multiply(rings, turn, use, weights, outs, has_keys, INDEX: gl.constexpr, WIDTHS: gl.constexpr):
-    """One turn at the tensor cores: the scores of block `use + 1`, and the weights of block `use` by their values."""
-    v_buffers, v_full = rings[2]
-    pass_gate(TURN_GATES + INDEX, BOTH_WARPGROUPS)
-    scores = _start_scores(rings, turn, use + 1, INDEX, WIDTHS)
-    wait_for(v_full, use)
-    v = matrix(v_buffers, slot_of(v_full, use))
+    That product either `adds` to `outs` or replaces them.
+    """
+    k_buffers, v_buffers, full = kv_ring
+    k, v = matrix(k_buffers, slot_of(full, use)), matrix(v_buffers, slot_of(full, use))
+    wait_for(full, use)
+    scores = start_scores(q, k, WIDTHS)
     pending, operands = (), ()
     for index in gl.static_range(len(WIDTHS)):
         operands = operands + (unpack(weights, v.dtype, WIDTHS[index]),)
-        pending = pending + (warpgroup_mma(operands[index], _part(v, WIDTHS, index), outs[index], is_async=True),)
-    arrive_at_gate(TURN_GATES + (INDEX + 1) % WARPGROUPS, BOTH_WARPGROUPS)
+        product = warpgroup_mma(operands[index], part(v, WIDTHS, index), outs[index], use_acc=adds, is_async=True)
+        pending = pending + (product,)
     scores = warpgroup_mma_wait(len(WIDTHS), deps=[scores])
-    if has_keys:
-        release(KEY_GATES, rings[1][1], use + 1)
+    release(KEY_GATES, full, use)
     return scores, pending + (operands[0],)
 
 
 @gluon.jit
-def _finish_product(rings, use, pending):
-    outs = warpgroup_mma_wait(0, deps=pending)[:-1]
-    release(VALUE_GATES, rings[2][1], use)
-    return outs
+def _own_rows(work, LAYOUT: gl.constexpr, INDEX: gl.constexpr, QUERIES: gl.constexpr, HEADS: gl.constexpr):
+    """The query and the head of each of a warpgroup's rows, and whether the head is one of the tile's."""
+    rows = gl.arange(0, 64, LAYOUT)
+    own_head = rows // QUERIES
+    head = work[0] * HEADS + gl.minimum(own_head, HEADS - 1)
+    return work[6] + INDEX * QUERIES + rows % QUERIES, head, own_head < HEADS
 
 
 @gluon.jit
-def _masked(scores, work, window, first_column, INDEX: gl.constexpr):
-    low, high = band(work[3], work[5], window[0], window[1])
+def _masked(scores, work, window, block, INDEX: gl.constexpr, QUERIES: gl.constexpr):
+    _, _, _, q_count, _, k_count, first_row = work
+    COLUMNS: gl.constexpr = scores.shape[1]
+    low, high = band(q_count, k_count, window[0], window[1])
     # Counted from this block's first key.
-    diagonal, key_count = work[6] + INDEX * GROUP_ROWS - first_column, work[5] - first_column
+    diagonal, key_count = first_row + INDEX * QUERIES - block * COLUMNS, k_count - block * COLUMNS
     if gl.minimum(diagonal + high + 1, key_count) < COLUMNS:
         rows, columns, shift = indices(scores)
-        scores = hide_late(scores, rows, columns, key_count - shift, diagonal + high - shift)
-    if diagonal + low + GROUP_ROWS - 1 > 0:
+        scores = hide_late(scores, rows % QUERIES, columns, key_count - shift, diagonal + high - shift)
+    if diagonal + low + QUERIES - 1 > 0:
         rows, columns, shift = indices(scores)
-        scores = hide_early(scores, rows, columns, key_count - shift, diagonal + low - shift)
+        scores = hide_early(scores, rows % QUERIES, columns, key_count - shift, diagonal + low - shift)
     return scores
 
 
 @gluon.jit
-def _softmax(scores, top, scale, LAZY: gl.constexpr = False, SPARE_UNITS: gl.constexpr = False):
-    """The new reference for the scores, and the weights."""
-    highest = gl.max(scores, 1) * scale
-    top = gl.where(highest > top + TOP_SLACK, highest, top) if LAZY else gl.maximum(top, highest)
-    exponents = scores * scale - top[:, None]
-    return top, exp2_partly_by_polynomial(exponents) if SPARE_UNITS else gl.exp2(exponents)
+def _capped(scores, scoring):
+    """`cap_scores` for scores that are masked already. The added term vanishes unless the score is -inf."""
+    return scores if scoring.softcap is None else cap_scores(scores, scoring) + scores * 2.0**-100
 
 
 @gluon.jit
-def _store(outputs, work, outs, top, totals, INDEX: gl.constexpr, WIDTHS: gl.constexpr, PACKED: gl.constexpr):
+def _kept_by_dropout(
+    scoring,
+    hash_keys,
+    work,
+    block,
+    heads,
+    INDEX: gl.constexpr,
+    QUERIES: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    HEADS: gl.constexpr,
+):
+    for_heads, for_queries, for_keys = hash_keys
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(COLUMNS))
+    queries, head, _ = _own_rows(work, BY_ROW, INDEX, QUERIES, HEADS)
+    query_words = head_word(for_heads, work[1], head, heads) * position_words(for_queries, 0, queries)
+    keys = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator(COLUMNS)))
+    return survives_dropout(scoring, query_words, position_words(for_keys, block * COLUMNS, keys))
+
+
+@gluon.jit
+def _store(outputs, scoring, work, outs, top, totals, INDEX: gl.constexpr, HEADS: gl.constexpr, PACKED: gl.constexpr):
     Out, buffers, Lse, heads, tokens = outputs
-    head, sequence, q_start, q_count, _, _, first_row = work
-    first_row += INDEX * GROUP_ROWS
+    _, sequence, q_start, q_count, _, _, first_row = work
+    QUERIES: gl.constexpr = buffers.shape[4]
+    WIDTH: gl.constexpr = buffers.shape[5]
+    BY_ROW: gl.constexpr = top.type.layout
+    queries, head, is_own = _own_rows(work, BY_ROW, INDEX, QUERIES, HEADS)
     total = gl.convert_layout(gl.sum(totals, 1), top.type.layout, assert_trivial=True)
-    no_key = total == 0
-    total = gl.where(no_key, 1.0, total)
-    outs = _scaled(outs, 1.0 / total)
-    tma.store_wait(0)
-    for index in gl.static_range(len(WIDTHS)):
-        _part(matrix(buffers, INDEX), WIDTHS, index).store(outs[index].to(Out.dtype))
-    fence_async_shared()
-    async_store(Out, coordinates(sequence, q_start, q_count, head, first_row, 0, PACKED), buffers.index(INDEX))
-    rows = first_row + gl.arange(0, GROUP_ROWS, top.type.layout)
-    lse = gl.where(no_key, float("inf"), (top + gl.log2(total)) * (1 / LOG2_E))
+    factor, lse = finish_softmax(top, total, scoring, head, total != 0)
+    outs = _scaled(outs, factor)
+    # Above head size 128 the buffer has room for only one part, so the parts go out in turn.
+    IN_TURN: gl.constexpr = outs[0].shape[1] == WIDTH
+    for index in gl.static_range(len(outs)):
+        if IN_TURN or index == 0:
+            tma.store_wait(0)
+        target = channels(matrix(buffers, INDEX), index * outs[0].shape[1] % WIDTH, outs[index].shape[1])
+        target.store(outs[index].to(Out.dtype))
+        if IN_TURN or index == len(outs) - 1:
+            fence_async_shared()
+            row, channel = first_row + INDEX * QUERIES, index * WIDTH if IN_TURN else 0
+            place = output_coordinates(sequence, q_start, q_count, work[0] * HEADS, heads, row, channel, PACKED)
+            async_store(Out, place, buffers.index(INDEX))
     pair = head if PACKED else sequence * heads + head
-    gl.store(Lse + pair.to(gl.int64) * tokens + q_start + rows, lse, mask=rows < q_count)
+    gl.store(Lse + pair.to(gl.int64) * tokens + q_start + queries, lse * (1 / LOG2_E), is_own & (queries < q_count))
 
 
 @gluon.jit
-def _attend(shared, INDEX: gl.constexpr, WIDTHS: gl.constexpr, PACKED: gl.constexpr):
-    rings, mailbox, outputs, window, scale = shared
-    q_buffers, q_full, q_free = rings[0]
-    k_full = rings[1][1]
-    LAZY: gl.constexpr = WIDTHS[0] == 128  # see TOP_SLACK
-    lowest = gl.full([GROUP_ROWS], LOWEST_SCORE, gl.float32, gl.SliceLayout(1, accumulator(COLUMNS)))
-    if INDEX == WARPGROUPS - 1:
-        arrive_at_gate(TURN_GATES, BOTH_WARPGROUPS)
+def _attend(
+    shared, outputs, scoring, INDEX: gl.constexpr, HEADS: gl.constexpr, WIDTHS: gl.constexpr, PACKED: gl.constexpr
+):
+    """Weights are powers of 2 against a reference `top`, which need not be the maximum as long as nothing overflows.
 
-    turn = 0
-    use = 0  # of the rings, by the block that `weights` belongs to
-    work = receive(mailbox, turn, 4)
-    blocks = _key_blocks(work, window)
-    if work[3] > 0:
-        wait_for(q_full, turn)
-        wait_for(k_full, use)
-    scores = warpgroup_mma_wait(0, deps=[_start_scores(rings, turn, use, INDEX, WIDTHS)])
-    if work[3] > 0:
-        release(KEY_GATES, k_full, use)
-    top, exponentials = _softmax(_masked(scores, work, window, _nth_column(blocks, 0, True), INDEX), lowest, scale)
-    totals, weights = lane_sums(exponentials), pack(exponentials, q_buffers.dtype)
+    So only edge blocks look for their maximum. Any other block keeps the reference, and a warp repeats the block with a
+    new one in the rare case that its weights have grown too large.
+    """
+    _, q_ring, kv_ring, mailbox, window = shared
+    q_buffers, q_full, q_free = q_ring
+    k_buffers, _, full = kv_ring
+    QUERIES: gl.constexpr = q_buffers.shape[4]
+    COLUMNS: gl.constexpr = k_buffers.shape[4]
+    LARGEST_WEIGHT: gl.constexpr = 2.0**14 if q_buffers.dtype == gl.float16 else 2.0**30
+    scale, hash_keys, heads = exponent_scale(scoring), dropout_keys(scoring), outputs[3]
 
+    # The first step has no block before it, and the last one only finishes the last tile.
+    nothing = gl.zeros([64, COLUMNS], gl.float32, accumulator(COLUMNS))
+    outs, totals, weights, top = zeros(WIDTHS), lane_sums(nothing), pack(nothing, q_buffers.dtype), gl.max(nothing, 1)
+    use = uniform(0)  # of the ring of keys and values
+    turn, step, blocks, work = use - 1, use, (use, use, use, use), (use, use, use, use + 1, use, use, use)
+    summed_work = work
     while work[3] > 0:
-        outs = _zeros(WIDTHS)
-        for INNER in gl.static_range(2):
-            for step in range(1 - INNER, count_tiles(blocks, INNER == 0)):
-                wait_for(k_full, use + 1)
-                scores, pending = _multiply(rings, turn, use, weights, outs, True, INDEX, WIDTHS)
-                next_use = uniform(use + 1)
-                if INNER == 0:
-                    scores = _masked(scores, work, window, _nth_column(blocks, step, True), INDEX)
-                new_top, exponentials = _softmax(scores, top, scale, LAZY, INNER == 1 and WIDTHS == (64,))
-                shrink = gl.exp2(top - new_top)
-                top, totals = new_top, _scaled((totals,), shrink)[0] + lane_sums(exponentials)
-                outs = _finish_product(rings, use, pending)
-                outs = _scaled(outs, shrink, LAZY)
-                weights = pack(exponentials, q_buffers.dtype)
-                use = next_use
+        starts_tile, adds = step == blocks[3] - blocks[0], step > 1
+        if starts_tile:
+            if turn >= 0:
+                signal(q_free, turn)
+            turn += 1
+            work = receive(mailbox, turn, 4)
+            blocks, step = key_blocks(work, window, q_buffers, k_buffers), step * 0
+            if work[3] > 0:
+                wait_for(q_full, turn)
+        q = matrix(q_buffers, slot_of(q_full, turn) * WARPGROUPS + INDEX + opaque_zero(use))
+        scores, pending = _multiply(q, kv_ring, use, weights, outs, adds, WIDTHS)
+        next_use, block = uniform(use + 1), nth_block(blocks, step)
 
-        # The tile's last product shares a step with the next tile's first. After the last tile that reads stale data.
-        signal(q_free, turn)
-        turn += 1
-        next_work = receive(mailbox, turn, 4)
-        if next_work[3] > 0:
-            wait_for(q_full, turn)
-            wait_for(k_full, use + 1)
-        scores, pending = _multiply(rings, turn, use, weights, outs, next_work[3] > 0, INDEX, WIDTHS)
-        blocks = _key_blocks(next_work, window)
-        scores = _masked(scores, next_work, window, _nth_column(blocks, 0, True), INDEX)
-        outs = _finish_product(rings, use, pending)
-        new_top, exponentials = _softmax(scores, lowest, scale)
-        weights = pack(exponentials, q_buffers.dtype)
-        new_totals = lane_sums(exponentials)
-        _store(outputs, work, outs, top, totals, INDEX, WIDTHS, PACKED)
-        work, top, totals = next_work, new_top, new_totals
-        use = uniform(use + 1)
-    if INDEX == 0:
-        pass_gate(TURN_GATES, BOTH_WARPGROUPS)
+        moves_top = step < count_tiles(blocks, True)
+        if moves_top:
+            scores = _masked(scores, work, window, block, INDEX, QUERIES)
+        new_top, sums, new_weights, must_repeat = top, totals, weights, gl.to_tensor(True)
+        while must_repeat:
+            scores = pinned(scores)
+            if moves_top:
+                highest = _capped(gl.max(scores, 1), scoring) * scale
+                new_top = gl.maximum(gl.where(starts_tile, LOWEST_SCORE, top), highest)
+            powers = gl.exp2(_capped(scores, scoring) * scale - new_top[:, None])
+            sums, new_weights = lane_sums(powers), pack(powers, q_buffers.dtype)
+            must_repeat = any_in_warp_above(sums, LARGEST_WEIGHT) & (not moves_top)
+            moves_top |= must_repeat
+        if scoring.seed is not None:
+            kept = _kept_by_dropout(scoring, hash_keys, work, block, heads, INDEX, QUERIES, COLUMNS, HEADS)
+            new_weights = zero_unless(kept, new_weights)
+
+        outs = warpgroup_mma_wait(0, deps=pending)[:-1]
+        release(VALUE_GATES, full, use)
+        weights = copied(new_weights, opaque_zero(use))
+        if not moves_top:
+            totals += sums
+        elif starts_tile:
+            if use > 0:
+                _store(outputs, scoring, summed_work, outs, top, totals, INDEX, HEADS, PACKED)
+            summed_work, totals = work, sums
+        else:
+            shrink = gl.exp2(top - new_top)
+            outs, totals = _scaled(outs, shrink), _scaled((totals,), shrink)[0] + sums
+        top, use, step = new_top, next_use, step + 1
     tma.store_wait(0)
 
 
@@ -293,15 +235,20 @@ def _attend(shared, INDEX: gl.constexpr, WIDTHS: gl.constexpr, PACKED: gl.conste
         "query_tokens",
         "key_tokens",
         "heads",
+        "group",
         "items",
-        "section",
-        "last_section",
-        "fold_from",
+        "section_columns",
+        "draw_ahead_below",
+        "from_both_ends",
         "left",
         "right",
-        "group",
+        "table_width",
+        "pages",
+        "capacity",
+        "k_page_pitch",
+        "v_page_pitch",
     ],
-    do_not_specialize_on_alignment=["cu_seqlens_q", "cu_seqlens_k"],
+    do_not_specialize_on_alignment=["cu_seqlens_q", "cu_seqlens_k", "Table"],
 )
 def hopper_forward_kernel(
     Q,
@@ -312,39 +259,55 @@ def hopper_forward_kernel(
     counter,
     cu_seqlens_q,
     cu_seqlens_k,
+    scoring,
     sequences,
     query_tokens,
     key_tokens,
     heads,
+    group,
     items,
-    section,
-    last_section,
-    fold_from,
+    section_columns,
+    draw_ahead_below,
+    from_both_ends,
     left,
     right,
-    softmax_scale,
-    group,
-    HEAD_DIM: gl.constexpr,
+    Table,
+    table_width,
+    pages,
+    capacity,
+    k_page_pitch,
+    v_page_pitch,
+    HEADS: gl.constexpr,
+    FIRST_PART: gl.constexpr,
+    SECOND_PART: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    PAGE: gl.constexpr,
 ):
+    """With a `Table`, K and V are pages of `PAGE` tokens, or one for each row if that is 0.
+
+    A page's pitch is its stride, counted in tokens.
+    """
     PACKED: gl.constexpr = cu_seqlens_q is not None
-    WIDTHS: gl.constexpr = (HEAD_DIM,) if HEAD_DIM % 64 == 0 else (64, HEAD_DIM - 64)
-    STAGES: gl.constexpr = 3 if HEAD_DIM == 64 else 2
-    rings = (
-        (allocate(Q, 2 * WARPGROUPS), barriers(2, 1), barriers(2, WARPGROUPS)),
-        (allocate(K, STAGES), barriers(STAGES, 1)),
-        (allocate(V, STAGES), barriers(STAGES, 1)),
-    )
-    mailbox, window = make_mailbox(WARPGROUPS + 1), (left, right)
+    WIDTHS: gl.constexpr = (FIRST_PART, SECOND_PART) if SECOND_PART else (FIRST_PART,)
+    WIDTH: gl.constexpr = Q.block_type.shape[4]
+    Q_STAGES: gl.constexpr = 2 if WIDTH <= 128 else 1
+    STAGES: gl.constexpr = 3 if WIDTH == 64 else 2
+    q_ring = allocate(Q, Q_STAGES * WARPGROUPS), barriers(Q_STAGES, 1), barriers(Q_STAGES, WARPGROUPS)
+    k_buffers = gl.allocate_shared_memory(K.dtype, [STAGES, 1, 1, 1, COLUMNS, WIDTH], K.layout)
+    v_buffers = gl.allocate_shared_memory(V.dtype, [STAGES, 1, 1, 1, COLUMNS, WIDTH], V.layout)
+    mailbox = make_mailbox(WARPGROUPS + 1)
+    shared = (Q, K, V), q_ring, (k_buffers, v_buffers, barriers(STAGES, 1)), mailbox, (left, right)
     outputs = Out, allocate(Out, WARPGROUPS), Lse, heads, query_tokens
-    shared = rings, mailbox, outputs, window, softmax_scale * LOG2_E
-    sizes = sequences, query_tokens, key_tokens, heads
-    order = items, section, last_section, fold_from
+    paging, pitches = (table_width, pages, capacity), (k_page_pitch, v_page_pitch)
+    sizes = sequences, query_tokens, key_tokens, heads // HEADS
+    order = items, section_columns, group // HEADS, 2**30, draw_ahead_below, from_both_ends  # no sequence is folded
+    BLOCK: gl.constexpr = WARPGROUPS * Q.block_type.shape[3]
     gl.warp_specialize(
         [
-            (_attend, (shared, gl.constexpr(0), WIDTHS, PACKED)),
-            (_attend, (shared, gl.constexpr(1), WIDTHS, PACKED)),
-            (_load, ((Q, K, V), rings, mailbox, window, group, PACKED)),
-            (schedule, (mailbox, counter, cu_seqlens_q, cu_seqlens_k, sizes, order, ROWS, gl.constexpr(True))),
+            (_attend, (shared, outputs, scoring, gl.constexpr(0), HEADS, WIDTHS, PACKED)),
+            (_attend, (shared, outputs, scoring, gl.constexpr(1), HEADS, WIDTHS, PACKED)),
+            (load, (shared, group, Table, paging, pitches, HEADS, PAGE, PACKED)),
+            (schedule, (mailbox, counter, cu_seqlens_q, cu_seqlens_k, sizes, order, BLOCK, gl.constexpr(True))),
         ],
         [4, 1, 1],
         [232, 40, 40],

@@ -2,6 +2,9 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from .tma import part
 
 
 @gluon.constexpr_function
@@ -37,11 +40,23 @@ def indices(scores):
 
 
 @gluon.jit
+def _even_and_odd(values):
+    return gl.split(gl.reshape(values, [values.shape[0], values.shape[1] // 2, 2]))
+
+
+@gluon.jit
 def pack(values, dtype: gl.constexpr):
     """Round to 16 bits, two columns to an int32. Carried around a loop unpacked, they would be shuffled each time."""
-    even, odd = gl.split(gl.reshape(values, [values.shape[0], values.shape[1] // 2, 2]))
+    even, odd = _even_and_odd(values)
     code: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(code, "=r,r,r", [even, odd], gl.int32, False, 1)
+
+
+@gluon.jit
+def zero_unless(kept, pairs):
+    """Clear those of the packed columns that are not `kept`."""
+    even, odd = _even_and_odd(kept)
+    return pairs & (gl.where(even, 0xFFFF, 0) | gl.where(odd, ~0xFFFF, 0))
 
 
 @gluon.jit
@@ -67,52 +82,50 @@ def opaque_zero(count):
     return count >> 31
 
 
-# 2^x for the first of eight values as 2^round(x) times a cubic, which is within 1e-4 of it. Adding 1.5 * 2^23 + 127
-# rounds x and leaves its biased exponent in the low bits. Below -127 that is 0, and so is the result.
-_EXP2_OF_EIGHT = gl.constexpr(
-    """{
-    .reg .f32 x, t, f, p;
-    .reg .b32 s;
-    max.NaN.f32 x, $8, -127.0;
-    add.rn.f32 t, x, 12583039.0;
-    sub.rn.f32 f, t, 12583039.0;
-    sub.rn.f32 f, x, f;
-    fma.rn.f32 p, f, 0.0550089, 0.2422109;
-    fma.rn.f32 p, p, f, 0.6932829;
-    fma.rn.f32 p, p, f, 1.0;
-    mov.b32 s, t;
-    shl.b32 s, s, 23;
-    mov.b32 t, s;
+@gluon.jit
+def pinned(values):
+    """The same values, at no cost. The compiler cannot move work on them out of the loop that this is in."""
+    return gl.inline_asm_elementwise("", "=f,0", [values], gl.float32, False, 1)
+
+
+@gluon.jit
+def copied(pairs, zero):
+    """A copy that ptxas cannot merge with the original, given an `opaque_zero`.
+
+    It would otherwise write the next weights into the registers that a product still reads, and so run every `wgmma`
+    synchronously.
     """
-    + "".join(f"ex2.approx.ftz.f32 ${index}, ${8 + index};" for index in range(1, 8))
-    + "mul.f32 $0, p, t; }"
-)
-_EIGHT_TO_EIGHT = gl.constexpr(",".join(["=r"] * 8 + ["r"] * 8))
+    return gl.inline_asm_elementwise("add.s32 $0, $1, $2;", "=r,r,r", [pairs, zero], gl.int32, False, 1)
 
 
 @gluon.jit
-def exp2_partly_by_polynomial(values):
-    """At head size 64 the special-function units set the pace, so every eighth power goes to the others."""
-    return gl.inline_asm_elementwise(_EXP2_OF_EIGHT, _EIGHT_TO_EIGHT, [values], gl.float32, True, 8)
+def any_in_warp_above(sums, limit):
+    """Whether any of a warp's `lane_sums` is above the limit, as a scalar that a branch can test.
 
-
-@gluon.constexpr_function
-def _scaling_code(count):
-    """A thread's values belong to two rows, in pairs, so the first and the third factor are all that it has."""
-    test = f"setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p;"
-    products = "".join(f"mul.f32 ${index}, ${index}, ${2 * count + index};" for index in range(count))
-    return f"{{ .reg .pred p; {test} vote.sync.any.pred p, p, -1; @!p bra.uni DONE; {products} DONE: }}"
-
-
-@gluon.constexpr_function
-def _in_place(count):
-    return ",".join(["=f"] * count + [str(index) for index in range(count)] + ["f"] * count)
+    Triton's reductions would go through shared memory to cover all warps. Assembly on a tensor cannot return a scalar,
+    so the vote is left in a predicate, whose scope the second statement closes.
+    """
+    test: gl.constexpr = "{ .reg .pred p; setp.gt.f32 p, $2, $4; setp.gt.or.f32 p, $3, $5, p;"
+    gl.inline_asm_elementwise(test, "=r,=r,f,f,f,f", [sums, gl.to_tensor(limit)], gl.int32, False, 2)
+    vote: gl.constexpr = "vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p; }"
+    return gl.inline_asm_elementwise(vote, "=r", [], gl.int32, False, 1) != 0
 
 
 @gluon.jit
-def scale_unless_one(values, factors):
-    """An accumulator times a factor a row. A warp whose factors are all 1 skips the work."""
-    COUNT: gl.constexpr = values.shape[1] // 2
-    return gl.inline_asm_elementwise(
-        _scaling_code(COUNT), _in_place(COUNT), [values, factors[:, None]], gl.float32, False, COUNT
-    )
+def zeros(WIDTHS: gl.constexpr):
+    """An accumulator for each part of the channels."""
+    parts = ()
+    for index in gl.static_range(len(WIDTHS)):
+        parts = parts + (gl.zeros([64, WIDTHS[index]], gl.float32, accumulator(WIDTHS[index])),)
+    return parts
+
+
+@gluon.jit
+def start_scores(rows, columns, WIDTHS: gl.constexpr):
+    """Start the product of two tiles in shared memory over their channels, as one `wgmma` group for each part."""
+    COLUMNS: gl.constexpr = columns.shape[0]
+    scores = gl.zeros([64, COLUMNS], gl.float32, accumulator(COLUMNS))
+    for index in gl.static_range(len(WIDTHS)):
+        right = part(columns, WIDTHS, index).permute((1, 0))
+        scores = warpgroup_mma(part(rows, WIDTHS, index), right, scores, use_acc=index > 0, is_async=True)
+    return scores

@@ -31,7 +31,7 @@ def _post(mailbox, turn, values):
 
 @gluon.jit
 def receive(mailbox, turn, WARPS: gl.constexpr):
-    """The head, and what `tiling.locate` returns. A row count of 0 ends the block's work."""
+    """The head, and what `block_utils.locate` returns. A row count of 0 ends the block's work."""
     fields, full, free = mailbox
     layout: gl.constexpr = gl.BlockedLayout([FIELDS], [32], [WARPS], [0])  # every thread holds every field
     wait_for(full, turn)
@@ -49,47 +49,67 @@ def is_folded(row_count, fold_from, BLOCK: gl.constexpr):
 
 
 @gluon.jit
-def _hand_on(mailbox, turn, head, tile, first_row):
-    _post(mailbox, turn, (head, tile[0], tile[1], tile[2], tile[3], tile[4], first_row))
-    # Draw no further ahead: a tile might wait behind a long one while other blocks are idle.
-    wait_for_room(mailbox[2], turn + 1)
-    return turn + 1
+def _nth_in_sections(rank, tiles, heads, section, tail):
+    """The head and the tile of this rank, where sections of heads follow each other and each goes tile by tile.
+
+    The last section takes more heads, until it has `tail` tiles. Its short ones then let the blocks end together.
+    """
+    section = gl.minimum(section, heads)
+    last_section = gl.maximum(heads - gl.cdiv(gl.maximum(tail, 0), tiles), 0) // section * section
+    first_head = gl.minimum(rank // (section * tiles) * section, last_section)
+    section = gl.where(first_head < last_section, section, heads - last_section)
+    rank -= first_head * tiles
+    return first_head + rank % section, rank // section
 
 
 @gluon.jit
 def schedule(mailbox, counter, cu_rows, cu_columns, sizes, order, BLOCK: gl.constexpr, LAST_FIRST: gl.constexpr):
-    """Tiles go out longest first within a section, whose heads' data fits in L2.
+    """Tiles go out longest first within a section of heads, whose data fits in L2.
 
-    A packed batch's sections are its sequences. A dense batch's are `section` of its (batch entry, head) pairs, and
-    all from the pair `last_section` on are one, with enough short tiles to let the blocks end together.
+    A section has as many times `section_heads` heads as have `section_columns` columns together. It lies within one
+    sequence of a packed batch, and may span the entries of a dense one.
 
     A sequence of at least `fold_from` tiles is folded: whoever draws a tile of its first half takes the mirrored one
     too. Under a causal mask all such draws are equally long, so the blocks stay in step and share what they read.
+
+    `from_both_ends` alternates between the first and the last sequences. Decoding rows, which wait for memory, then
+    run beside the prefill chunks at either end of a mixed batch, which wait for the tensor cores.
     """
     sequences, rows, columns, heads = sizes
-    items, section, last_section, fold_from = order
-    item = gl.program_id(0)
+    items, section_columns, section_heads, fold_from, draw_ahead_below, from_both_ends = order
+    draw = gl.program_id(0)
     turn = 0
-    while item < items:
+    while draw < items:
+        item = gl.where(from_both_ends != 0, gl.where(draw % 2 == 0, draw // 2, items - 1 - draw // 2), draw)
+        found = locate(item // heads, cu_rows, cu_columns, sequences, rows, columns, BLOCK, False)
+        sequence, row_start, row_count, column_start, column_count, _ = found
+        tiles = gl.cdiv(row_count, BLOCK)
         if cu_rows is None:
-            tiles = gl.cdiv(rows, BLOCK)
-            first_pair = gl.minimum(item // (section * tiles) * section, last_section)
-            pairs = gl.where(first_pair < last_section, section, sequences * heads - last_section)
-            rank = item - first_pair * tiles
-            pair = first_pair + rank % pairs
-            slot, head = pair // heads * tiles + rank // pairs, pair % heads
+            rank, pairs = item, sequences * heads
         else:
-            slot, head = item // heads, item % heads
-        tile = locate(slot, cu_rows, cu_columns, sequences, rows, columns, BLOCK, LAST_FIRST)
-        row_count, first_row = tile[2], tile[5]
-        mirrored = gl.where(
-            is_folded(row_count, fold_from, BLOCK), (row_count - 1) // BLOCK * BLOCK - first_row, first_row
-        )
-        if (first_row < row_count) & (first_row <= mirrored):
-            turn = _hand_on(mailbox, turn, head, tile, first_row)
-            if first_row < mirrored:
-                turn = _hand_on(mailbox, turn, head, tile, mirrored)
+            rank, pairs = item - (row_start // BLOCK + sequence) * heads, heads
+        if (rank >= 0) & (rank < tiles * pairs):
+            folded = is_folded(row_count, fold_from, BLOCK)
+            later_items = items - (item - rank + tiles * pairs)
+            tail = gl.where(folded, 0, 2 * gl.num_programs(0) - later_items)
+            section = gl.maximum(section_columns // gl.maximum(column_count, 1), 1) * section_heads
+            head, tile = _nth_in_sections(rank, tiles, pairs, section, tail)
+            if cu_rows is None:
+                sequence, head = head // heads, head % heads
+            tile = tiles - 1 - tile if LAST_FIRST else tile
+            mirrored = gl.where(folded, tiles - 1 - tile, tile)
+            work = head, sequence, row_start, row_count, column_start, column_count
+            if tile <= mirrored:
+                _post(mailbox, turn, work + (tile * BLOCK,))
+                turn += 1
+            if tile < mirrored:
+                _post(mailbox, turn, work + (mirrored * BLOCK,))
+                turn += 1
+            # A tile that is drawn ahead may wait behind a long one while other blocks are idle. Behind a short one, a
+            # late draw would hold up the loader.
+            if column_count >= draw_ahead_below:
+                wait_for_room(mailbox[2], turn)
         # The kernel may start while the one that clears the counter drains.
         gl.inline_asm_elementwise("griddepcontrol.wait;", "=r,~{memory}", [], gl.int32, False, 1)
-        item = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+        draw = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
     _post(mailbox, turn, (0,))

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..args import AttentionArgs, Offsets, vector_aligned
+from ..args import AttentionArgs, Gradients, Offsets, Support, vector_aligned
+from ..sinks import add_sinks
 
 # Its backward pads each sequence to 128 rows of fp32, and its grid ends at 65,535 sequences.
 MAX_SEQUENCES = 4096
+SUPPORT = Support(("dropout", "sinks"), 256, head_dim_multiple=16, needs_one_head_dim=True)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -40,12 +42,10 @@ def forward(args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor | None]:
     )
     lse = _fill_tail(lse.T, queries, torch.inf).unflatten(0, args.q.shape[:2]).mT
     rng_state = rng_state.view(torch.int64) if args.options.dropout_p else None
-    return _fill_tail(out, queries).unflatten(0, args.q.shape[:2]), lse, rng_state
+    return *add_sinks(_fill_tail(out, queries).unflatten(0, args.q.shape[:2]), lse, args.sinks), rng_state
 
 
-def backward(
-    args: AttentionArgs, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def backward(args: AttentionArgs, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None) -> Gradients:
     queries, keys = args.offsets()
     arguments, keywords = _arguments(args, queries, keys)
     tensors = (grad_out.contiguous(), *args[:3], out)
@@ -58,4 +58,4 @@ def backward(
         _fill_tail(grad, offsets).unflatten(0, tensor.shape[:2])
         for grad, offsets, tensor in zip(grads, (queries, keys, keys), args[:3], strict=True)
     )
-    return grad_q, grad_k, grad_v
+    return grad_q, grad_k, grad_v, None

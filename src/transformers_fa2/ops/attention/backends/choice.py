@@ -1,49 +1,23 @@
 """The choice of the implementation that runs inside the custom op."""
 
-from typing import NamedTuple, Self
-
-import torch
+from typing import Any, NamedTuple, Self
 
 from ....kernels.devices import is_hopper
 from ...availability import HALF_TYPES, BackendUnavailableError, gpu_obstacle, report_fallback, triton_obstacle
 from ..args import AttentionArgs, Implementation
 from . import aten_flash, per_document, triton
 
-# The GPU kernels read whole vectors, so the custom op pads other head sizes with zeros.
-HEAD_DIM_MULTIPLE = 16
-NO_SOFTCAP = "its kernels have no soft cap"
-
 
 class Traits(NamedTuple):
     """All that the choice depends on. Both passes of a call have the same traits, and so the same implementation."""
 
-    device: torch.device
-    dtype: torch.dtype
-    head_dim: int
-    group: int
-    packed: bool
-    dropout: bool = False
-    training: bool = False
-    deterministic: bool = False
+    variant: triton.Variant
     sequences: int = 1
     suits_hopper: bool = True
-    softcap: bool = False
 
     @classmethod
     def of(cls, args: AttentionArgs, training: bool) -> Self:
-        q, k, _, queries, _, options, _ = args
-        _, _, heads, head_dim = q.shape
-        flags = queries is not None, options.dropout_p > 0, training, options.deterministic and training
-        return cls(
-            q.device,
-            q.dtype,
-            head_dim,
-            heads // k.shape[2],
-            *flags,
-            args.sequences,
-            triton.suits_hopper(args),
-            options.softcap > 0,
-        )
+        return cls(triton.Variant.of(args, training), args.sequences, triton.suits_hopper(args))
 
 
 class Choice(NamedTuple):
@@ -53,26 +27,47 @@ class Choice(NamedTuple):
     why_not_triton: str | None = None
 
 
-def has_hopper_kernels(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    return is_hopper(device) and dtype in HALF_TYPES and head_dim in triton.HOPPER_HEAD_DIMS
+# The choices of our kernels, with their prepared launches. Packed batches bring a new shape with every step.
+_remembered: dict[Any, Choice] = {}
+MAX_REMEMBERED = 256
+
+
+def choice_for(args: AttentionArgs, backend: str, training: bool) -> Choice:
+    """`choose_implementation` for a call. Every layer asks again, and the answer costs more than a launch."""
+    key = args.signature(), backend, training
+    if (choice := _remembered.get(key)) is None:
+        choice = choose_implementation(backend, Traits.of(args, training))
+        if choice.backend == "triton":
+            if len(_remembered) >= MAX_REMEMBERED:
+                _remembered.clear()
+            _remembered[key] = choice
+    return choice
 
 
 def _choose_ours(traits: Traits) -> Choice | str:
     """The package's best kernels for these traits, or why none can run."""
-    device, dtype, head_dim, group, packed, dropout, training = traits[:7]
-    if reason := (NO_SOFTCAP if traits.softcap else None) or triton_obstacle(device, dtype, head_dim):
+    variant = traits.variant
+    head_dim = max(variant.head_dim, variant.value_dim)
+    if reason := triton_obstacle(variant.device, variant.dtype, head_dim):
         return reason
-    variant = device, dtype, head_dim + -head_dim % HEAD_DIM_MULTIPLE, group, packed, dropout, training
     hopper_failure = None
-    if traits.suits_hopper and not dropout and has_hopper_kernels(device, dtype, head_dim):
-        hopper_failure = triton.launch_obstacle(True, *variant)
+    is_on_hopper = is_hopper(variant.device) and variant.dtype in HALF_TYPES
+    if is_on_hopper and traits.suits_hopper and not triton.HOPPER_SUPPORT.obstacle(variant.features, head_dim):
+        hopper_failure = triton.launch_obstacle(True, variant)
         if not hopper_failure:
-            return Choice(triton.HOPPER, "triton", "the package's Hopper kernels")
-    if reason := triton.launch_obstacle(False, *variant):
+            return Choice(triton.TritonImplementation(hopper=True), "triton", "the package's Hopper kernels")
+    if reason := triton.launch_obstacle(False, variant):
         return reason
     if hopper_failure:
         report_fallback(hopper_failure, "its portable kernels")
-    return Choice(triton.PORTABLE, "triton", "the package's portable kernels")
+    return Choice(triton.TritonImplementation(hopper=False), "triton", "the package's portable kernels")
+
+
+def _torch_has_kernel(traits: Traits) -> bool:
+    variant = traits.variant
+    head_dim = max(variant.head_dim, variant.value_dim)
+    reason = gpu_obstacle(variant.device, variant.dtype) or aten_flash.SUPPORT.obstacle(variant.features, head_dim)
+    return not reason and traits.sequences <= aten_flash.MAX_SEQUENCES
 
 
 def choose_implementation(backend: str, traits: Traits) -> Choice:
@@ -82,19 +77,18 @@ def choose_implementation(backend: str, traits: Traits) -> Choice:
             raise BackendUnavailableError("triton", ours)
         return ours
 
-    reason = gpu_obstacle(traits.device, traits.dtype, traits.head_dim) or (NO_SOFTCAP if traits.softcap else None)
-    has_builtin = not reason and not traits.deterministic and traits.sequences <= aten_flash.MAX_SEQUENCES
+    device, dtype = traits.variant.device, traits.variant.dtype
     if backend == "torch":
         reason = "the torch back end was asked for"
-    elif has_builtin and not is_hopper(traits.device):
+    elif not is_hopper(device) and _torch_has_kernel(traits):
         reason = "it has been measured to win only on Hopper GPUs"
-    elif isinstance(ours := reason or _choose_ours(traits), Choice):
+    elif isinstance(ours := gpu_obstacle(device, dtype) or _choose_ours(traits), Choice):
         return ours
     else:
         reason = ours
-        if traits.device.type == "cuda" and traits.dtype in HALF_TYPES:
+        if device.type == "cuda" and dtype in HALF_TYPES:
             report_fallback(reason)
 
-    if has_builtin:
+    if _torch_has_kernel(traits):
         return Choice(aten_flash, "torch", "torch's built-in variable-length FlashAttention-2", reason)
     return Choice(per_document, "torch", "attention on each group of documents of equal length", reason)

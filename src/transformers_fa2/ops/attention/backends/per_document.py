@@ -1,7 +1,7 @@
 """The implementation for any device and type: plain attention on each group of sequences of equal length.
 
-On a CPU without dropout or a soft cap that is SDPA's fused kernel, and elsewhere matrix products. Wherever a mask or
-the scores are held in memory the queries go in chunks, so memory is linear in the length.
+On a CPU without dropout, a soft cap or ALiBi that is SDPA's fused kernel, and elsewhere matrix products. Wherever a
+mask or the scores are held in memory the queries go in chunks, so memory is linear in the length.
 """
 
 import itertools
@@ -14,8 +14,10 @@ from torch import Tensor
 
 from ...availability import without_autocast
 from ...host_copy import upload
-from ..args import AttentionArgs, Offsets, draw_rng_state
+from ..args import AttentionArgs, Gradients, Offsets, Support, draw_rng_state
+from ..sinks import add_sinks
 
+SUPPORT = Support(("dropout", "softcap", "sinks", "alibi_slopes", "deterministic"), needs_one_head_dim=True)
 SCORES_PER_PIECE = 2**25
 QUERIES_PER_PIECE = 512
 
@@ -27,6 +29,7 @@ class Piece(NamedTuple):
     keys: Tensor  # (sequences, columns)
     bias: Tensor | None  # (rows, columns): 0 or -inf
     is_causal: bool  # of a square piece, in place of a bias
+    alibi: Tensor | None  # (sequences, heads, rows, columns)
 
     def gather(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return _heads_first(q, self.queries), _heads_first(k, self.keys), _heads_first(v, self.keys)
@@ -45,15 +48,15 @@ def _spans(offsets: Offsets) -> Iterator[tuple[int, int]]:
 
 
 def _is_fused(args: AttentionArgs) -> bool:
-    return args.q.device.type == "cpu" and not args.options.dropout_p and not args.options.softcap
+    return args.q.is_cpu and not args.options.dropout_p and not args.options.softcap and args.alibi_slopes is None
 
 
 def _pieces(args: AttentionArgs) -> Iterator[Piece]:
     q, options = args.q, args.options
     groups = defaultdict(list)
-    for (q_start, q_end), (k_start, k_end) in zip(*map(_spans, args.offsets()), strict=True):
+    for sequence, ((q_start, q_end), (k_start, k_end)) in enumerate(zip(*map(_spans, args.offsets()), strict=True)):
         if q_end > q_start and k_end > k_start:
-            groups[q_end - q_start, k_end - k_start].append((q_start, k_start))
+            groups[q_end - q_start, k_end - k_start].append((q_start, k_start, sequence))
 
     for (q_length, k_length), starts in groups.items():
         # Query i sees the keys from i + low to i + high.
@@ -79,7 +82,12 @@ def _pieces(args: AttentionArgs) -> Iterator[Piece]:
                 distance = keys - queries[:, None]
                 bias = q.new_zeros(distance.shape).masked_fill_((distance < low) | (distance > high), -torch.inf)
             for some in first_tokens.split(count):
-                yield Piece(some[:, :1] + queries, some[:, 1:] + keys, bias, is_causal)
+                q_starts, k_starts, sequences = some.split(1, dim=1)
+                alibi = None
+                if args.alibi_slopes is not None:
+                    distance = (keys - queries[:, None] - (k_length - q_length)).abs()
+                    alibi = -args.alibi_slopes[sequences[:, 0], :, None, None] * distance
+                yield Piece(q_starts + queries, k_starts + keys, bias, is_causal, alibi)
 
 
 class Products:
@@ -102,9 +110,11 @@ class Products:
         return scores.div_(cap).tanh_().mul_(cap) if cap else scores
 
     @staticmethod
-    def _masked(scores: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is not None:
-            scores.unflatten(2, (-1, len(bias))).add_(bias)
+    def _biased(scores: Tensor, piece: Piece) -> Tensor:
+        if piece.alibi is not None:
+            scores.add_(piece.alibi.view(scores.shape))
+        if piece.bias is not None:
+            scores.unflatten(2, (-1, len(piece.bias))).add_(piece.bias)
         return scores
 
     def _dropout_factor(self, weights: Tensor) -> Tensor | float:
@@ -114,7 +124,7 @@ class Products:
         return torch.empty_like(weights).bernoulli_(keep, generator=self.generator).div_(keep)
 
     def forward(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self._masked(self._scores(self._grouped(q), self._grouped(k)), piece.bias)
+        scores = self._biased(self._scores(self._grouped(q), self._grouped(k)), piece)
         lse = scores.logsumexp(-1, keepdim=True)
         weights = scores.sub_(lse).exp_()
         out = weights.mul_(self._dropout_factor(weights)) @ self._grouped(v)
@@ -124,7 +134,7 @@ class Products:
         grad_out, q, k, v, out, lse = map(self._grouped, (*tensors[:5], tensors[5].unsqueeze(-1)))
         scores, cap = self._scores(q, k), self.options.softcap
         cap_derivative = 1 - (scores / cap).square_() if cap else 1.0
-        weights = self._masked(scores, piece.bias).sub_(lse).exp_()
+        weights = self._biased(scores, piece).sub_(lse).exp_()
         factor = self._dropout_factor(weights)
         grad_scores = (grad_out @ v.mT).mul_(factor).sub_((out * grad_out).sum(-1, keepdim=True))
         grad_scores.mul_(weights).mul_(cap_derivative * self.options.softmax_scale)
@@ -158,12 +168,10 @@ def forward(args: AttentionArgs) -> tuple[Tensor, Tensor, Tensor | None]:
         for piece in _pieces(args):
             for whole, part in zip((out, lse), kernel.forward(piece, *piece.gather(q, k, v)), strict=True):
                 whole.index_copy_(0, piece.queries.flatten(), _tokens_first(part).to(whole.dtype))
-    return out.view(args.q.shape), lse.view(args.q.shape[:3]).mT, rng_state
+    return *add_sinks(out.view(args.q.shape), lse.view(args.q.shape[:3]).mT, args.sinks), rng_state
 
 
-def backward(
-    args: AttentionArgs, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def backward(args: AttentionArgs, grad_out: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None) -> Gradients:
     kernel = Fused(args) if _is_fused(args) else Products(args, rng_state)
     q, k, v, grad_out, out, lse = (tensor.flatten(0, 1) for tensor in (*args[:3], grad_out, out, lse.mT))
     grads = [lse.new_zeros(tensor.shape) for tensor in (q, k, v)]
@@ -174,4 +182,4 @@ def backward(
             for grad, indices, part in zip(grads, (piece.queries, piece.keys, piece.keys), parts, strict=True):
                 grad.index_add_(0, indices.flatten(), _tokens_first(part).to(grad.dtype))
     grad_q, grad_k, grad_v = (grad.to(q.dtype).view(like.shape) for grad, like in zip(grads, args[:3], strict=True))
-    return grad_q, grad_k, grad_v
+    return grad_q, grad_k, grad_v, None

@@ -13,7 +13,15 @@ from torch import Tensor
 
 from ...availability import HALF_TYPES, capability, without_autocast
 from ...host_copy import upload
-from ..args import AttentionArgs, Options, vector_aligned, within_window
+from ..args import AttentionArgs, Options, Support, vector_aligned, within_window
+from .aten_flash import MAX_SEQUENCES
+
+CPU_SUPPORT = Support(("dropout", "deterministic"))
+GPU_SUPPORT = Support(("dropout",))
+
+
+def obstacle(args: AttentionArgs) -> str | None:
+    return (GPU_SUPPORT if args.q.is_cuda else CPU_SUPPORT).obstacle(args.features(args.needs_gradient), 0)
 
 
 def needs_no_mask(options: Options, queries: int, keys: int) -> bool:
@@ -69,7 +77,8 @@ def _buckets(query_offsets: tuple[int, ...], key_offsets: tuple[int, ...], devic
         offsets = torch.tensor((query_offsets, key_offsets), device="cpu")
         starts, lengths = offsets[:, :-1], offsets.diff()
         buckets = []
-        for members in group_by_length(lengths.amax(0) * (lengths.amin(0) > 0)):
+        groups = group_by_length(lengths.amax(0) * (lengths.amin(0) > 0))
+        for members in (some for group in groups for some in group.split(MAX_SEQUENCES)):
             own = lengths[:, members, None]
             places = [torch.arange(int(side.max()), device="cpu") for side in own]
             tokens = [starts[side, members, None] + places[side].minimum(own[side] - 1) for side in range(2)]
@@ -98,7 +107,7 @@ def _gather(tokens: Tensor, indices: Tensor) -> Tensor:
 
 def attend_in_buckets(args: AttentionArgs) -> Tensor:
     options, (q, k, v) = args.options, (tensor.flatten(0, 1) for tensor in args[:3])
-    out = q.new_zeros(q.shape)
+    out = q.new_zeros((*q.shape[:2], v.shape[2]))
     for bucket in _buckets(*(tuple(side.on_host().tolist()) for side in args.offsets()), q.device):
         queries, keys = bucket.queries.shape[1], bucket.keys.shape[1]
         states = _gather(q, bucket.queries), _gather(k, bucket.keys), _gather(v, bucket.keys)
@@ -113,4 +122,4 @@ def attend_in_buckets(args: AttentionArgs) -> Tensor:
             part = attend_dense(*states, options, (visible | sees_nothing)[:, None])
             part = part.masked_fill(sees_nothing[..., None], 0)
         out.index_copy_(0, bucket.real_tokens, part.flatten(0, 1).index_select(0, bucket.real_queries))
-    return out.view(args.q.shape)
+    return out.unflatten(0, args.q.shape[:2])
