@@ -11,14 +11,24 @@ from torch import Tensor
 from tests.ops.reference import (
     SCORE_OPTIONS,
     assert_finite_part_matches,
+    assert_matches,
     hopper_passes,
     offsets,
     packed_reference,
     random_states,
     score_options,
     skip_what_flash_attn_lacks,
+    with_gradients,
 )
-from tests.testing_utils import DEVICE, ON_GPU, assert_as_accurate, on_every_backend, require_gpu, require_hopper
+from tests.testing_utils import (
+    DEVICE,
+    ON_GPU,
+    assert_as_accurate,
+    on_every_backend,
+    require_gpu,
+    require_hopper,
+    skip_in_reference_mode,
+)
 from transformers_fa2 import flash_attn_varlen_func
 from transformers_fa2.integers import cdiv
 
@@ -104,6 +114,18 @@ class PagedTesterMixin:
         inputs = paged_inputs(states, *lengths, page_size, options.get("window_size", (-1, -1))[0], layout)
         out, lse, _ = self.attend(inputs, (max(q_lengths), max(k_lengths)), return_attn_probs=True, **options)
         assert_paged_matches(out, lse, states, *lengths, **options)
+
+    def test_gradients_reach_the_queries_and_the_pages(self):
+        skip_in_reference_mode(self)
+        options, (q_lengths, k_lengths) = {"causal": True, "window_size": (21, 0)}, self.lengths
+        states = random_states([sum(q_lengths)], [sum(k_lengths)], self.dtype, 8, 2, self.head_dim)
+
+        def paged(*qkv):
+            out = paged_inputs(qkv, *self.lengths, 16, left=21).attend(500, 500, backend=self.backend, **options)
+            return out[: sum(q_lengths)]
+
+        results = with_gradients(paged, *states)
+        assert_matches(results, lambda *qkv: packed_reference(*qkv, *self.lengths, **options)[0], *states)
 
     @parameterized.expand(MASKS)
     def test_odd_lengths(self, _, options):
@@ -255,15 +277,8 @@ class PagedArgumentTest(unittest.TestCase):
         with self.assertRaisesRegex(ValueError, message):
             self.inputs()._replace(block_table=torch.tensor(table)).attend(2, 9)
 
-    def test_no_dropout(self):
-        with self.assertRaisesRegex(NotImplementedError, "dropout"):
-            self.inputs().attend(2, 9, dropout_p=0.1)
-
-    @parameterized.expand([("q",), ("k_pages",), ("v_pages",), ("sinks",)])
-    def test_no_gradient(self, name):
-        inputs, sinks = self.inputs(), torch.full((2,), -100.0)
-        (sinks if name == "sinks" else getattr(inputs, name)).requires_grad_()
-        with self.assertRaisesRegex(NotImplementedError, "backward"):
-            inputs.attend(2, 9, sinks=sinks)
-        with torch.no_grad():
-            torch.testing.assert_close(inputs.attend(2, 9, sinks=sinks), torch.ones(3, 2, 16))
+    def test_dropout_is_applied(self):
+        torch.manual_seed(0)
+        out = self.inputs().attend(2, 9, dropout_p=0.5)
+        self.assertGreater(out.std(), 0.05)  # every value is 1, and so is every output without dropout
+        self.assertAlmostEqual(out.mean().item(), 1, delta=0.5)

@@ -7,6 +7,7 @@ from ..availability import Backend, check_backend
 from .args import AttentionArgs, Offsets
 from .checks import as_integer, check_offsets, check_sinks, check_tensors, checked_slopes, checked_table, make_options
 from .dispatch import attend
+from .pages import without_pages
 
 DENSE = "batch", "seqlen", "heads", "head_dim"
 PACKED = "total", "heads", "head_dim"
@@ -99,7 +100,7 @@ def flash_attn_varlen_func(
         return_attn_probs: Return `(out, softmax_lse, S_dmask)`, where `softmax_lse` is `(heads, total_q)`.
         block_table: `(sequences, pages a row)`, each sequence's pages, of any size. `cu_seqlens_k` then only counts the
             keys. Slots past a sequence's end are never read, nor are pages that lie wholly behind its first query's
-            window. There is no dropout and no backward pass.
+            window. With gradients or dropout, the keys are first copied out of their pages, which waits for the GPU.
 
     Returns:
         The output, `(total_q, heads, head size of v)`.
@@ -140,13 +141,9 @@ def _offsets(name: str, cu_seqlens: Tensor, max_seqlen: int, states: Tensor, tok
 
 
 def _with_block_table(args: AttentionArgs, block_table: Tensor) -> AttentionArgs:
-    if args.needs_gradient or args.options.dropout_p:
-        raise NotImplementedError(
-            "Attention over a block_table has no backward pass and no dropout. Call it under torch.no_grad(), with "
-            "dropout_p=0."
-        )
     table = checked_table("block_table", block_table, args.sequences, 2, args.k)
     keys, capacity = args.offsets()[1], table.shape[1] * args.k.shape[1]
     if keys.host is not None and keys.max_seqlen > capacity:
         raise ValueError(f"A sequence has {keys.max_seqlen} keys, but block_table's rows have room for {capacity}.")
-    return args._replace(block_table=table)
+    args = args._replace(block_table=table)
+    return without_pages(args) if args.needs_gradient or args.options.dropout_p else args

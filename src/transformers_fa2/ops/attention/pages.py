@@ -28,5 +28,6 @@ def without_pages(args: AttentionArgs) -> AttentionArgs:
     """The same call on a packed batch. It leaves out the keys behind the window, whose pages may be gone."""
     assert args.block_table is not None
     queries, lengths = (side.on_host().diff().clamp(min=0) for side in args.offsets())
+    lengths = lengths.clamp(max=args.block_table.shape[1] * args.k.shape[1])
     first = (lengths - queries - args.options.left).clamp(min=0) if args.options.left >= 0 else lengths * 0
     return gather_keys(args, args.block_table, first.where(queries > 0, lengths), lengths)
