@@ -23,6 +23,7 @@ from tests.ops.reference import (
 )
 from tests.testing_utils import DEVICE, ON_GPU, on_every_backend, require_hopper, skip_in_reference_mode
 from transformers_fa2 import flash_attn_func, flash_attn_varlen_func
+from transformers_fa2.ops.attention import CallKind, explain
 
 HEAD_DIM = 64
 # Independent draws would pass this many standard deviations once in about two million statistics.
@@ -90,7 +91,9 @@ class DropoutStatisticsTest(unittest.TestCase):
         self.assertLess(abs(deviations), MAX_DEVIATIONS, what)
 
     def test_keep_rate(self):
-        for mask in self.masks():
+        # torch's own flash kernel rounds the rate to 256ths, so there only the rate of 0.5 is exact.
+        is_rounded = "built-in" in explain(self.backend, CallKind(DEVICE, self.dtype, HEAD_DIM, dropout=True))[0]
+        for mask in self.masks()[1:] if is_rounded else self.masks():
             self.assert_centred(mask, "all heads")
             for head in mask.flatten(0, 1):
                 self.assert_centred(head, "one head")
