@@ -127,18 +127,22 @@ def fp8_layer(tokens, inputs, dtype, head_dim, is_static):
 # Every row of the tile tables, and each compile-time option at least once.
 CASES = [
     (attention, 128, 128, torch.bfloat16, True),
-    (attention, 256, 256, torch.bfloat16, True),
-    (attention, 512, 512, torch.bfloat16, True),
-    (attention, 64, 48, torch.float16, False, "softcap", "alibi", "sinks", "dropout"),
     (paged, 128, torch.bfloat16, 1, 64, "indirect"),
     (paged, 128, torch.bfloat16, 99, 64, "ragged"),
-    (paged, 256, torch.float16, 9, 0, "dense"),
-    (paged, 512, torch.float16, 9, 64, "dense"),
     (fused_layer, 1, torch.bfloat16, False),
     (training_layer, 5120, torch.bfloat16, "silu", False),
 ]
+# sm89 stands in for sm80 and sm86 here, since it has the same tiles and instructions, and no more shared memory.
+TILE_CASES = [
+    (attention, 256, 256, torch.bfloat16, True),
+    (attention, 512, 512, torch.bfloat16, True),
+    (paged, 256, torch.float16, 9, 0, "dense"),
+    (paged, 256, torch.float16, 99, 64, "ragged"),
+    (paged, 512, torch.float16, 9, 64, "dense"),
+]
 # These add no larger tile, so they run only for one GPU with `wgmma` and for one without.
 OPTION_CASES = [
+    (attention, 64, 48, torch.float16, False, "softcap", "alibi", "sinks", "dropout"),
     (paged, 80, torch.float16, 9, 16, "left-padded", "softcap", "alibi", "sinks"),
     (paged, 59, torch.float16, 9, 0, "dense"),
     (paged, 60, torch.bfloat16, 9, 16, "dense"),
@@ -162,7 +166,7 @@ HOPPER_CASES = [
 JOBS = [
     *itertools.product(SHARED_BYTES, CASES),
     *itertools.product((89, 90), OPTION_CASES),
-    *itertools.product((89, 90, 100, 120), FP8_CASES),
+    *itertools.product((89, 90, 100, 120), TILE_CASES + FP8_CASES),
     *itertools.product((90,), HOPPER_CASES),
 ]
 
