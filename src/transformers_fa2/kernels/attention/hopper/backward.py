@@ -69,8 +69,8 @@ def _nth_step(work, begin, blocks, step, fold_from, GROUP: gl.constexpr):
     Blocks that start together meet in L2 if they walk from the last query down. They then end at staggered times, so
     that the mirrored tiles of a folded sequence meet if they walk up from the diagonal.
     """
-    goes_up = is_folded(work[3], fold_from, KEYS) & (2 * work[6] >= work[3])
-    return work[0] * GROUP + step % GROUP, begin + gl.where(goes_up, step // GROUP, blocks - 1 - step // GROUP)
+    goes_up = is_folded(work.row_count, fold_from, KEYS) & (2 * work.first_row >= work.row_count)
+    return work.head * GROUP + step % GROUP, begin + gl.where(goes_up, step // GROUP, blocks - 1 - step // GROUP)
 
 
 @gluon.jit
@@ -84,7 +84,7 @@ def _load(descriptors, owned, walked, mailbox, window, sizes, fold_from, GROUP: 
     turn = 0
     use = 0
     work = receive(mailbox, turn, 1)
-    while work[3] > 0:
+    while work.row_count > 0:
         kv_head, sequence, k_start, k_count, q_start, q_count, first_key = work
         keys = coordinates(sequence, k_start, k_count, kv_head, first_key, 0, PACKED)
         wait_for_room(owned_free, turn)
@@ -194,8 +194,8 @@ def _differentiate(
     turn = 0
     use = 0
     work = receive(mailbox, turn, 4)
-    place = coordinates(work[1], work[4], work[5], work[0], work[6], 0, PACKED)
-    while work[3] > 0:
+    place = coordinates(work.sequence, work.column_start, work.column_count, work.head, work.first_row, 0, PACKED)
+    while work.row_count > 0:
         _, sequence, _, k_count, q_start, q_count, first_key = work
         first_key += INDEX * GROUP_KEYS
         low, high = band(k_count, q_count, window[1], window[0])

@@ -48,7 +48,7 @@ from .registers import (
     zero_unless,
     zeros,
 )
-from .scheduling import make_mailbox, receive, schedule
+from .scheduling import Work, make_mailbox, receive, schedule
 from .tma import allocate, async_store, channels, matrix, output_coordinates, part
 
 
@@ -86,8 +86,8 @@ def _own_rows(work, LAYOUT: gl.constexpr, INDEX: gl.constexpr, QUERIES: gl.const
     """The query and the head of each of a warpgroup's rows, and whether the head is one of the tile's."""
     rows = gl.arange(0, 64, LAYOUT)
     own_head = rows // QUERIES
-    head = work[0] * HEADS + gl.minimum(own_head, HEADS - 1)
-    return work[6] + INDEX * QUERIES + rows % QUERIES, head, own_head < HEADS
+    head = work.head * HEADS + gl.minimum(own_head, HEADS - 1)
+    return work.first_row + INDEX * QUERIES + rows % QUERIES, head, own_head < HEADS
 
 
 @gluon.jit
@@ -127,7 +127,7 @@ def _kept_by_dropout(
     for_heads, for_queries, for_keys = hash_keys
     BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(COLUMNS))
     queries, head, _ = _own_rows(work, BY_ROW, INDEX, QUERIES, HEADS)
-    query_words = head_word(for_heads, work[1], head, heads) * position_words(for_queries, 0, queries)
+    query_words = head_word(for_heads, work.sequence, head, heads) * position_words(for_queries, 0, queries)
     keys = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator(COLUMNS)))
     return survives_dropout(scoring, query_words, position_words(for_keys, block * COLUMNS, keys))
 
@@ -153,7 +153,7 @@ def _store(outputs, scoring, work, outs, top, totals, INDEX: gl.constexpr, HEADS
         if IN_TURN or index == len(outs) - 1:
             fence_async_shared()
             row, channel = first_row + INDEX * QUERIES, index * WIDTH if IN_TURN else 0
-            place = output_coordinates(sequence, q_start, q_count, work[0] * HEADS, heads, row, channel, PACKED)
+            place = output_coordinates(sequence, q_start, q_count, work.head * HEADS, heads, row, channel, PACKED)
             async_store(Out, place, buffers.index(INDEX))
     pair = head if PACKED else sequence * heads + head
     gl.store(Lse + pair.to(gl.int64) * tokens + q_start + queries, lse * (1 / LOG2_E), is_own & (queries < q_count))
@@ -179,18 +179,21 @@ def _attend(
     # The first step has no block before it, and the last one only finishes the last tile.
     nothing = gl.zeros([64, COLUMNS], gl.float32, accumulator(COLUMNS))
     outs, totals, weights, top = zeros(WIDTHS), lane_sums(nothing), pack(nothing, q_buffers.dtype), gl.max(nothing, 1)
-    use = uniform(0)  # of the ring of keys and values
-    turn, step, blocks, work = use - 1, use, (use, use, use, use), (use, use, use, use + 1, use, use, use)
-    summed_work = work
-    while work[3] > 0:
-        starts_tile, adds = step == blocks[3] - blocks[0], step > 1
+    zero = uniform(0)
+    # `use` counts all steps, `turn` the tiles, and `step` the steps of this tile. It starts on a tile with no blocks.
+    use, turn, step = zero, zero - 1, zero
+    blocks, work = (zero, zero, zero, zero), Work(zero, zero, zero, zero + 1, zero, zero, zero)
+    summed_work = work  # the tile that `outs`, `top` and `totals` belong to
+    while work.row_count > 0:
+        starts_tile = step == blocks[3] - blocks[0]
+        adds = step > 1  # else the last step's weights were the first of their tile
         if starts_tile:
             if turn >= 0:
                 signal(q_free, turn)
             turn += 1
             work = receive(mailbox, turn, 4)
             blocks, step = key_blocks(work, window, q_buffers, k_buffers), step * 0
-            if work[3] > 0:
+            if work.row_count > 0:
                 wait_for(q_full, turn)
         q = matrix(q_buffers, slot_of(q_full, turn) * WARPGROUPS + INDEX + opaque_zero(use))
         scores, pending = _multiply(q, kv_ring, use, weights, outs, adds, WIDTHS)

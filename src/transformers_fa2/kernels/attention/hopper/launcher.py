@@ -37,7 +37,10 @@ def _part_widths(head_dim: int) -> tuple[int, int]:
 
 
 class HopperAttention(Attention):
-    """It takes no ALiBi. Pages must be aligned, and their strides multiples of their tokens' strides."""
+    """`Attention` on the Hopper kernels, which take no ALiBi.
+
+    The forward pass also takes pages, if they are aligned and their strides are multiples of their tokens' strides.
+    """
 
     def __init__(self, example: Inputs, window: Window) -> None:
         super().__init__(example, window)
@@ -77,18 +80,8 @@ class HopperAttention(Attention):
         own_heads = self.group if takes_group else math.gcd(self.group, MAX_HEADS_PER_TILE)
         tile_heads, columns = next_power_of_two(own_heads), 128 if self.width <= 128 else 64
         queries = 64 // tile_heads
-        sizes, key_block, page_size = self._sizes(), (1, columns, self.width), 0
-        paging = dict.fromkeys(("table_width", "pages", "capacity", "k_page_pitch", "v_page_pitch"), 0)
-        if self.table_width:
-            page_size = self.key_tokens if self.table_width > 1 else 0
-            sizes["key_tokens"], key_block = MAX_EXTENT, (1, math.gcd(page_size, columns), 64)
-            paging = {
-                "table_width": self.table_width,
-                "pages": self.k_shape[0],
-                "capacity": min(self.table_width * self.key_tokens, MAX_EXTENT),
-                "k_page_pitch": k_strides[0] // k_strides[1],
-                "v_page_pitch": v_strides[0] // v_strides[1],
-            }
+        sizes = self._sizes() | self._paging(k_strides, v_strides)
+        key_block = (1, math.gcd(sizes["PAGE"], columns), 64) if self.table_width else (1, columns, self.width)
         tiles_of = functools.partial(state_tiles, self.dtype, packed=self.packed)
         out_block = tile_heads, queries, min(self.width, 128)
         tilings = {
@@ -103,7 +96,6 @@ class HopperAttention(Attention):
             slots * (self.heads // own_heads),
             tilings,
             **sizes,
-            **paging,
             heads=self.heads,
             group=self.group,
             section_columns=SECTION_BYTES // (2 * (self.head_dim + self.value_dim)),
@@ -111,9 +103,23 @@ class HopperAttention(Attention):
             from_both_ends=int(is_mixed),
             HEADS=own_heads,
             COLUMNS=columns,
-            PAGE=page_size,
             launch_pdl=True,
         )
+
+    def _paging(self, k_strides: Strides, v_strides: Strides) -> dict[str, int]:
+        """The forward kernel's arguments that describe the pages."""
+        if not self.table_width:
+            return dict.fromkeys(("table_width", "pages", "capacity", "k_page_pitch", "v_page_pitch", "PAGE"), 0)
+        pages, page_size, _, _ = self.k_shape
+        return {
+            "key_tokens": MAX_EXTENT,  # the offsets only count keys, so no tensor bounds them
+            "table_width": self.table_width,
+            "pages": pages,
+            "capacity": min(self.table_width * page_size, MAX_EXTENT),
+            "k_page_pitch": k_strides[0] // k_strides[1],
+            "v_page_pitch": v_strides[0] // v_strides[1],
+            "PAGE": page_size if self.table_width > 1 else 0,
+        }
 
     def _bind_hopper_backward(self, *all_strides: Strides) -> tuple[BoundKernel, BoundKernel]:
         q_strides, k_strides, v_strides, grad_out_strides, out_strides = all_strides
@@ -158,7 +164,7 @@ class HopperAttention(Attention):
         )
 
     def _bind_persistent(self, kernel: Any, items: int, tilings: Any, **fixed: Any) -> BoundKernel:
-        """One block for each SM. Its three warpgroups share all of the registers."""
+        """One block for each SM. Two warpgroups, and a third for the other warps, share its 65,536 registers."""
         return BoundKernel(
             kernel,
             min(items, multiprocessors(self.device)),

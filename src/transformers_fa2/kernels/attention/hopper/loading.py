@@ -90,8 +90,8 @@ def load(shared, group, Table, paging, pitches, HEADS: gl.constexpr, PAGE: gl.co
     QUERIES: gl.constexpr = q_buffers.shape[4]
     COLUMNS: gl.constexpr = k_buffers.shape[4]
     PIECE: gl.constexpr = K.block_type.shape[3]
-    use = gl.to_tensor(0)
-    turn, q_count, last_block = use, use + 1, (use, use, use, use, use, use)
+    zero = gl.to_tensor(0)
+    use, turn, q_count, last_block = zero, zero, zero + 1, (zero, zero, zero, zero, zero, zero)
     while q_count > 0:
         work = receive(mailbox, turn, 1)
         head, sequence, q_start, q_count, k_start, k_count, first_row = work

@@ -1,5 +1,7 @@
 """One warp of each persistent block draws tiles from a shared counter, and hands them on through shared memory."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -8,6 +10,18 @@ from .barriers import barriers, signal, wait_for, wait_for_room
 from .registers import uniform
 
 FIELDS = gl.constexpr(8)
+
+
+class Work(NamedTuple):
+    """One tile. Rows are queries in the forward kernel, and keys in the backward one. No rows means no more work."""
+
+    head: gl.tensor
+    sequence: gl.tensor
+    row_start: gl.tensor
+    row_count: gl.tensor
+    column_start: gl.tensor
+    column_count: gl.tensor
+    first_row: gl.tensor
 
 
 @gluon.jit
@@ -31,7 +45,7 @@ def _post(mailbox, turn, values):
 
 @gluon.jit
 def receive(mailbox, turn, WARPS: gl.constexpr):
-    """The head, and what `block_utils.locate` returns. A row count of 0 ends the block's work."""
+    """The next tile's `Work`."""
     fields, full, free = mailbox
     layout: gl.constexpr = gl.BlockedLayout([FIELDS], [32], [WARPS], [0])  # every thread holds every field
     wait_for(full, turn)
@@ -40,7 +54,7 @@ def receive(mailbox, turn, WARPS: gl.constexpr):
     for field in gl.static_range(7):
         values = values + (uniform(gl.sum(gl.where(index == field, packed, 0), 0)),)
     signal(free, turn)
-    return values
+    return Work(values[0], values[1], values[2], values[3], values[4], values[5], values[6])
 
 
 @gluon.jit
@@ -71,6 +85,8 @@ def schedule(mailbox, counter, cu_rows, cu_columns, sizes, order, BLOCK: gl.cons
 
     A sequence of at least `fold_from` tiles is folded: whoever draws a tile of its first half takes the mirrored one
     too. Under a causal mask all such draws are equally long, so the blocks stay in step and share what they read.
+
+    A tile of a sequence with fewer columns than `draw_ahead_below` is followed by the next draw at once.
 
     `from_both_ends` alternates between the first and the last sequences. Decoding rows, which wait for memory, then
     run beside the prefill chunks at either end of a mixed batch, which wait for the tensor cores.
