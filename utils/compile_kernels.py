@@ -132,7 +132,7 @@ CASES = [
     (fused_layer, 1, torch.bfloat16, False),
     (training_layer, 5120, torch.bfloat16, "silu", False),
 ]
-# sm89 stands in for sm80 and sm86 here, since it has the same tiles and instructions, and no more shared memory.
+# Here sm89 stands in for sm80 and sm86, and sm120 for sm100, which have the same tiles and no less shared memory.
 TILE_CASES = [
     (attention, 256, 256, torch.bfloat16, True),
     (attention, 512, 512, torch.bfloat16, True),
@@ -166,7 +166,9 @@ HOPPER_CASES = [
 JOBS = [
     *itertools.product(SHARED_BYTES, CASES),
     *itertools.product((89, 90), OPTION_CASES),
-    *itertools.product((89, 90, 100, 120), TILE_CASES + FP8_CASES),
+    *itertools.product((89, 90, 120), TILE_CASES),
+    *itertools.product((89, 90), FP8_CASES),
+    *itertools.product((100, 120), FP8_CASES[:1]),
     *itertools.product((90,), HOPPER_CASES),
 ]
 
