@@ -115,6 +115,13 @@ class PagedTesterMixin:
         out, lse, _ = self.attend(inputs, (max(q_lengths), max(k_lengths)), return_attn_probs=True, **options)
         assert_paged_matches(out, lse, states, *lengths, **options)
 
+    @parameterized.expand([(2**31 - 1,), (2**32 + 3,), (2**40,)])
+    def test_a_window_beyond_32_bits_hides_nothing(self, left):
+        skip_in_reference_mode(self)
+        states = random_states([sum(self.lengths[0])], [sum(self.lengths[1])], self.dtype, 8, 2, self.head_dim)
+        out = paged_inputs(states, *self.lengths, 16).attend(500, 500, window_size=(left, 0), backend=self.backend)
+        assert_paged_matches(out, None, states, *self.lengths, causal=True)
+
     def test_gradients_reach_the_queries_and_the_pages(self):
         skip_in_reference_mode(self)
         options, (q_lengths, k_lengths) = {"causal": True, "window_size": (21, 0)}, self.lengths

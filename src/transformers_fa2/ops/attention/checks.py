@@ -7,6 +7,7 @@ import torch
 from torch import SymInt, Tensor
 
 from .args import Options
+from .dispatch import MAX_TOKENS
 
 
 def as_integer(name: str, value: Any) -> int:
@@ -86,8 +87,10 @@ def make_options(
     window = [side if type(side) is int else as_integer("window_size", side) for side in window_size]
     if len(window) != 2 or min(window) < -1:
         raise ValueError(f"window_size must be two counts of keys, or -1 for an unbounded side, not {window_size}.")
+    # A wider window hides no more keys, and would overflow the 32-bit arithmetic of some back ends.
+    left, right = (side if side < MAX_TOKENS else MAX_TOKENS for side in window)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale)
-    return Options(scale, window[0], 0 if causal else window[1], float(dropout_p), bool(deterministic), float(softcap))
+    return Options(scale, left, 0 if causal else right, float(dropout_p), bool(deterministic), float(softcap))
 
 
 def check_offsets(name: str, offsets: Tensor, tokens: int, shape: tuple[int, ...]) -> None:
