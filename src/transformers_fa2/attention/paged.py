@@ -11,8 +11,8 @@ from .metadata import AttentionMetadata
 
 # On a GPU a dense batch goes to cuDNN, which plans anew for each length. That pays only for long prompts.
 MIN_DENSE_LENGTH = 4096
-# Where more queries than this read each key, a copy of the keys pays for itself through the faster kernel that can then
-# read it. That does not hold for 16-bit pages on Hopper, where the same kernel reads both.
+# With more queries for each key than this, it is faster to copy the keys out of their pages and use the kernel for
+# contiguous keys. On Hopper that kernel reads 16-bit pages too, so those are never copied for speed.
 MAX_MEAN_QUERIES_IN_PLACE = 256
 
 

@@ -24,7 +24,7 @@ class Scoring(NamedTuple):
 
 # How many keys a query sees before and after its own position. -1 is unbounded.
 Window = tuple[int, int]
-# Of q, k and v, and then each query's `sum(out * grad_out)`, which the sinks need, if the backward pass has kept it.
+# The gradients of q, k and v, and then each query's `sum(out * grad_out)` or None. The sinks' gradient needs that sum.
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 

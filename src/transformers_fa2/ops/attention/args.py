@@ -101,7 +101,10 @@ class AttentionArgs(NamedTuple):
         return used
 
     def signature(self) -> tuple[Any, ...]:
-        """All about the call but the contents of its tensors, and those strides that no choice of kernel depends on."""
+        """The shapes, types and options of the call. Calls that agree on these can share their choice of kernel.
+
+        Only for pages does that choice also depend on the strides, the alignment and the longest lengths.
+        """
         q, k, v, queries, _, options, sinks, slopes, table = self
         offsets = None if queries is None else queries.cu_seqlens.shape
         scoring = options, None if sinks is None else sinks.dtype, slopes is None

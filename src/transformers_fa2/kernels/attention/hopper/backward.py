@@ -183,7 +183,7 @@ def _differentiate(
     QUERIES: gl.constexpr = q_buffers.shape[4]
     PARTS: gl.constexpr = len(WIDTHS)
     BY_QUERY: gl.constexpr = gl.SliceLayout(0, accumulator(QUERIES))
-    # This warpgroup's half of dQ, which is 64 queries of a wide head or 128 of a narrow one.
+    # This warpgroup's half of a step's dQ. The whole is 64 queries by 128 channels, or 128 by 64.
     FIRST_QUERY: gl.constexpr = INDEX * (QUERIES - 64)
     FIRST_CHANNEL: gl.constexpr = INDEX * (q_buffers.shape[5] - 64)
     CHANNELS: gl.constexpr = WIDTHS[INDEX] if PARTS > 1 else min(WIDTHS[0], 64)

@@ -80,13 +80,13 @@ def _nth_in_sections(rank, tiles, heads, section, tail):
 def schedule(mailbox, counter, cu_rows, cu_columns, sizes, order, BLOCK: gl.constexpr, LAST_FIRST: gl.constexpr):
     """Tiles go out longest first within a section of heads, whose data fits in L2.
 
-    A section has as many times `section_heads` heads as have `section_columns` columns together. It lies within one
-    sequence of a packed batch, and may span the entries of a dense one.
+    Each run of `section_heads` heads reads the same columns, and a section takes as many runs as `section_columns` has
+    room for. It lies within one sequence of a packed batch, and may span the entries of a dense one.
 
     A sequence of at least `fold_from` tiles is folded: whoever draws a tile of its first half takes the mirrored one
     too. Under a causal mask all such draws are equally long, so the blocks stay in step and share what they read.
 
-    A tile of a sequence with fewer columns than `draw_ahead_below` is followed by the next draw at once.
+    In a sequence with fewer than `draw_ahead_below` columns, it draws the next tile before the readers take this one.
 
     `from_both_ends` alternates between the first and the last sequences. Decoding rows, which wait for memory, then
     run beside the prefill chunks at either end of a mixed batch, which wait for the tensor cores.
