@@ -14,13 +14,6 @@ from ..report import JsonOption, Row, report
 from .geometries import use_flash
 from .measuring import Work, release, taking_turns, wall_seconds
 
-QWEN3_0_6B = {
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-}
 WHISPER_SMALL = {"d_model": 768} | {
     f"{side}_{name}": size
     for side in ("encoder", "decoder")
@@ -48,8 +41,8 @@ CASES = {
     "bert-base": Case("bert", 32, 128, is_ragged=True),
     "vit-base": Case("vit", 64, 0),
     "whisper-small": Case("whisper", 8, 128, settings=WHISPER_SMALL),
-    "qwen3-0.6b": Case("qwen3", 8, 2048, is_ragged=True, settings=QWEN3_0_6B),
-    "qwen3-0.6b-generate": Case("qwen3", 8, 256, is_ragged=True, generates=True, settings=QWEN3_0_6B),
+    "ernie-4.5-0.3b": Case("ernie4_5", 8, 2048, is_ragged=True),
+    "ernie-4.5-0.3b-generate": Case("ernie4_5", 8, 256, is_ragged=True, generates=True),
 }
 
 
