@@ -14,6 +14,7 @@ from transformers_fa2 import patch
 VOCAB_SIZE = 97
 RIGHT = [[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0], [1, 1, 1, 1, 1, 0]]
 LEFT = [row[::-1] for row in RIGHT]
+SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
 
 
 class ModelTester:
@@ -74,6 +75,8 @@ def in_type(model, dtype):
         parameter.data = parameter.data.to(dtype)
     if dtype == torch.float64:
         for name, module in model.named_modules():
+            if name.endswith("experts"):  # torch has no grouped product in fp64
+                getattr(module, "config", model.config)._experts_implementation = "eager"
             if name.endswith("self_attn"):
                 module.register_forward_pre_hook(keep_mask_finite, with_kwargs=True)
     return model

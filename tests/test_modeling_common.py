@@ -236,8 +236,11 @@ class WindowTesterMixin:
         models, mask = self.windowed_models(), [[1] * 400]
         new_tokens = 300 if ON_GPU or self.dtype == torch.float32 else 3
         cache = self.check_generation(models, mask, new_tokens, prefill_chunk_size=150)[CACHE]
-        self.assertLessEqual(cache.block_manager.capacity, 6)
-        self.assertEqual(cache.layers[0].keys.shape[2], 3)
+        layer_types = getattr(models.ours.config, "layer_types", ["sliding_attention"] * 2)
+        for layer, group, layer_type in zip(cache.layers, cache.block_manager.group_of, layer_types, strict=True):
+            if layer_type == "sliding_attention":
+                self.assertLessEqual(group.capacity, 6)
+            self.assertEqual(layer.keys.shape[2], 3 if layer_type == "sliding_attention" else 399 + new_tokens)
 
     def test_window_raises_where_the_cache_has_evicted_a_needed_token(self):
         models, mask = self.windowed_models(), [[1, 1, 1, 0, 0, 1, 1]]

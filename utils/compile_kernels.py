@@ -28,6 +28,7 @@ from transformers_fa2.kernels.fp8.pointwise import add_scaled, expand, quantize
 from transformers_fa2.kernels.linear import Scales, streamed_linear
 from transformers_fa2.kernels.norm import norm_gradients, normalize
 from transformers_fa2.kernels.rotary import rotate
+from transformers_fa2.ops.experts import add_experts, route
 
 # The most that one block may have, by compute capability.
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
@@ -92,7 +93,20 @@ def fused_layer(tokens, dtype, has_biases):
     normalize(x, norm, dtype, pdl=True)
     activation("gelu" if has_biases else "gelu_tanh", x, x, overwrite=True, pdl=True)
     states, addresses = x.view(tokens, 32, 128).split([16, 8, 8], dim=1), torch.zeros(2, dtype=torch.int64)
-    rotate_append(states, (x[:, :64],) * 2, ((bias, bias),) * 2, 1e-5, (addresses, addresses), addresses, Fp8Cache())
+    norms = (Norm(x[0, :128], bias, 1e-5, has_biases),) * 2
+    rotate_append(states, (x[:, :64],) * 2, norms, (addresses, addresses), addresses, Fp8Cache())
+
+
+def other_layers(tokens, dtype):
+    """What Gemma, OLMo, SmolLM3, Phi-3 and the mixtures of experts need beyond Llama."""
+    x, addresses = torch.zeros(tokens, 2048, dtype=dtype), torch.zeros(2, dtype=torch.int64)
+    norms = Norm(x[0, :1024], None, 1e-5, False, True), Norm(x[0, :512], None, 1e-5, False, True)
+    states = x.view(tokens, 16, 128).split([8, 4, 4], dim=1)
+    rotate_append(states, None, norms, (addresses, addresses), addresses, Fp8Cache())
+    normalize(x, Norm(x[0], None, 1e-5, False, True), dtype, pdl=True, add_to=x)
+    activation("silu", x, overwrite=False, joined=True)
+    gate_up, down = torch.zeros(2, 1536, 2048, dtype=dtype), torch.zeros(2, 2048, 768, dtype=dtype)
+    add_experts(x, route(x[:, :128], 8, True), gate_up, "silu", down, x)
 
 
 def training_layer(size, dtype, name, is_trained):
@@ -119,7 +133,7 @@ def fp8_layer(tokens, inputs, dtype, head_dim, is_static):
         streamed_linear(codes, [weight] * count, [None] * count, **options)
     states, addresses = (torch.zeros(2, 8, head_dim, dtype=dtype),) * 3, torch.zeros(2, dtype=torch.int64)
     pools, fp8 = (addresses, addresses), Fp8Cache(64, True, (static, static))
-    rotate_append(states, (x[:, :64],) * 2, ((None, None),) * 2, 0.0, pools, addresses, fp8)
+    rotate_append(states, (x[:, :64],) * 2, None, pools, addresses, fp8)
     pages = Pages(*pools, None, 2, head_dim, 64, addresses, addresses)
     attend_to_pages(states[0][:, None], pages, (-1, 0), scoring(dtype), 8)
 
@@ -139,6 +153,8 @@ TILE_CASES = [
     (paged, 256, torch.float16, 9, 0, "dense"),
     (paged, 256, torch.float16, 99, 64, "ragged"),
     (paged, 512, torch.float16, 9, 64, "dense"),
+    (other_layers, 1, torch.bfloat16),
+    (other_layers, 64, torch.bfloat16),
 ]
 # These add no larger tile, so they run only for one GPU with `wgmma` and for one without.
 OPTION_CASES = [

@@ -35,19 +35,43 @@ with naming_the_supported_range():
     del install
 
 if TYPE_CHECKING:
+    from .models.gemma2 import Gemma2FlashAttention2
+    from .models.gemma3_text import Gemma3FlashAttention2
+    from .models.granite import GraniteFlashAttention2
     from .models.llama import LlamaFlashAttention2
+    from .models.ministral import MinistralFlashAttention2
     from .models.mistral import MistralFlashAttention2
+    from .models.mixtral import MixtralFlashAttention2
+    from .models.olmo2 import Olmo2FlashAttention2
+    from .models.olmo3 import Olmo3FlashAttention2
     from .models.persimmon import PersimmonFlashAttention2
     from .models.phi import PhiFlashAttention2
+    from .models.phi3 import Phi3FlashAttention2
+    from .models.qwen2 import Qwen2FlashAttention2
+    from .models.qwen3 import Qwen3FlashAttention2
+    from .models.qwen3_moe import Qwen3MoeFlashAttention2
+    from .models.smollm3 import SmolLM3FlashAttention2
 
 __version__ = "0.1.0"
 __all__ = [
     "BackendUnavailableError",
     "FlashCache",
+    "Gemma2FlashAttention2",
+    "Gemma3FlashAttention2",
+    "GraniteFlashAttention2",
     "LlamaFlashAttention2",
+    "MinistralFlashAttention2",
     "MistralFlashAttention2",
+    "MixtralFlashAttention2",
+    "Olmo2FlashAttention2",
+    "Olmo3FlashAttention2",
     "PersimmonFlashAttention2",
+    "Phi3FlashAttention2",
     "PhiFlashAttention2",
+    "Qwen2FlashAttention2",
+    "Qwen3FlashAttention2",
+    "Qwen3MoeFlashAttention2",
+    "SmolLM3FlashAttention2",
     "apply_rotary_emb",
     "describe",
     "flash_attn_func",

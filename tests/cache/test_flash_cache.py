@@ -23,7 +23,7 @@ CONFIG = LlamaConfig(num_hidden_layers=2)
 def append(cache, values, reach=-1, chunks=1):
     """`values` is `(rows, columns)`, with 0 at padding. Each token's key is its value, and its value the negative."""
     store, real = cache.block_manager, values != 0
-    store.open(real, reach)
+    store.open(real, reach if isinstance(reach, tuple) else (reach, reach))
     for part in np.array_split(np.arange(values.shape[1]), chunks):
         step = store.advance(real[:, part].sum(1))
         keys = torch.tensor(values[:, part][real[:, part]], dtype=torch.float64).view(-1, 1, 1)
@@ -87,7 +87,7 @@ class FlashCacheTest(unittest.TestCase):
                 (cache.get_seq_length(), cache.lengths), (expected.shape[1], (expected != 0).sum(1).tolist())
             )
         if reach > 0:
-            self.assertLessEqual(cache.block_manager.capacity, 4 * 3 * 5)
+            self.assertLessEqual(cache.block_manager.groups[0].capacity, 4 * 3 * 5)
 
     def test_memory_follows_the_real_tokens(self):
         cache, values = FlashCache(CONFIG), np.zeros((8, 100 * PAGE_SIZE), dtype=np.int64)
@@ -101,7 +101,7 @@ class FlashCacheTest(unittest.TestCase):
         cache, capacities = FlashCache(CONFIG), set()
         for _ in range(2000):
             append(cache, np.ones((2, 1), dtype=np.int64))
-            capacities.add(cache.block_manager.capacity)
+            capacities.add(cache.block_manager.groups[0].capacity)
         self.assertLessEqual(len(capacities), 6)
 
     def test_a_crop_behind_the_window_needs_recording(self):

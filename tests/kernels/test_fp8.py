@@ -140,7 +140,7 @@ class Fp8KernelTest(unittest.TestCase):
         pool, static = Fp8Pool(2, (kv_heads, head_dim), torch.float16, DEVICE), static_scale(static)
         slots, unturned = torch.tensor([70, -1, 0, 127], device=DEVICE), (q.new_ones(4, 16), q.new_zeros(4, 16))
         pools, fp8 = pool.pages.view(FP8).unbind(), Fp8Cache(PAGE_SIZE, True, (static, static))
-        _, *passed_on = rotate_append((q, k, v), unturned, ((None, None),) * 2, 0.0, pools, slots, fp8)
+        _, *passed_on = rotate_append((q, k, v), unturned, None, pools, slots, fp8)
         for part, states in enumerate((k, v)):
             self.assert_rounds_like_torch(passed_on[part][:3], states[:3].double(), static)
             stored = pool.read(part, slots[[0, 2, 3]])

@@ -123,7 +123,7 @@ class GenerationTesterMixin:
         self.assertEqual(output.sequences.tolist(), expected[:, :length].tolist())
         self.assertEqual((torch.cat(streamer.parts, dim=1).tolist(), streamer.ended), (output.sequences.tolist(), True))
         self.assertEqual((output[CACHE].lengths, len(output.logits)), ([length - 1], length - 4))
-        self.assertLessEqual(output[CACHE].block_manager.capacity, 2)
+        self.assertLessEqual(output[CACHE].block_manager.groups[0].capacity, 2)
         self.assertEqual(calls, [] if cause == "eos" else list(range(5, length + 1)))
 
     def check_beams(self, models, mask, input_ids, **kwargs):

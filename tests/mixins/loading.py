@@ -51,7 +51,7 @@ class LoadingParityMixin(Fp8CheckpointParityMixin):
         model, stock_classes = copy.deepcopy(self.eager), self.attention_classes(self.eager)
         model.set_attn_implementation("flash_attention_2")
         self.assert_flash(model)
-        self.assertEqual(unpatch(model).config._attn_implementation, "sdpa")
+        self.assertEqual(unpatch(model).config._attn_implementation, "sdpa" if model._supports_sdpa else "eager")
         model.set_attn_implementation("eager")
         self.assertIs(patch(patch(model), backend="torch"), model)
         self.assert_flash(model)

@@ -20,9 +20,10 @@ def keep_first_head(model):
     """Prune the second layer to its first query head and KV head, and leave `out_features` as it is."""
     attention = model.model.layers[1].self_attn
     *inputs, output = (child for child in attention.children() if isinstance(child, torch.nn.Linear))
-    for linear in inputs:
-        for name, parameter in list(linear.named_parameters()):
-            setattr(linear, name, torch.nn.Parameter(parameter.data.chunk(2)[0].clone()))
+    norms = [child for child in attention.children() if getattr(child, "weight", output.weight).shape == (64,)]
+    for module in (*inputs, *norms):
+        for name, parameter in list(module.named_parameters()):
+            setattr(module, name, torch.nn.Parameter(parameter.data.chunk(2)[0].clone()))
     output.weight = torch.nn.Parameter(output.weight.data.chunk(2, dim=1)[0].clone())
     attention.num_heads = 1
 
@@ -60,7 +61,13 @@ class ParityTesterMixin(ChecksMixin, Fp8ParityMixin):
         model, inputs = self.models().ours.train(), packed_inputs()[0]
         is_fused = self.backend in ("triton", "auto")
         norms = sum(name.endswith("norm") for name, _ in model.named_modules())
-        expected = {"_NormBackward": norms, "_ActivationBackward": 2, "_RotateBackward": 4, "_CrossEntropyBackward": 1}
+        layers = model.model.layers
+        expected = {
+            "_NormBackward": norms,
+            "_ActivationBackward": sum(not hasattr(layer.mlp, "experts") for layer in layers),
+            "_RotateBackward": 2 * sum(getattr(layer.self_attn, "use_rope", True) for layer in layers),
+            "_CrossEntropyBackward": 1,
+        }
         nodes = graph_nodes(model(**inputs).loss)
         self.assertEqual({name: nodes.count(name) for name in expected}, {k: v * is_fused for k, v in expected.items()})
         self.assertEqual("fused Triton kernels" in describe(model), is_fused)
@@ -79,6 +86,8 @@ class ParityTesterMixin(ChecksMixin, Fp8ParityMixin):
         self.check_generate_batch(self.models())
 
     def test_generate_with_one_layer_pruned(self):
+        if "qkv_proj" in self.tester.lora_targets:
+            self.skipTest("stock reads the number of heads from the config")
         models = self.models(num_key_value_heads=2)
         for model in models:
             keep_first_head(model)
@@ -89,7 +98,7 @@ class ParityTesterMixin(ChecksMixin, Fp8ParityMixin):
         eager = self.tester.eager_model()
         ours = in_type(eager, self.half)
         for name, module in ours.named_modules():
-            if name.endswith(("q_layernorm", "k_layernorm")):
+            if name.endswith(("q_layernorm", "k_layernorm", "q_norm", "k_norm")):
                 module.float()
         ours.model.rotary_emb.register_forward_hook(lambda module, args, output: tuple(t.float() for t in output))
         self.check_runs_in_half(ours, in_type(eager, self.half), eager)
@@ -113,9 +122,8 @@ class ParityTesterMixin(ChecksMixin, Fp8ParityMixin):
     def test_scores_past_the_range_of_fp16(self, output_attentions):
         model = self.tester.models(self.backend, torch.float16).ours
         attention = model.model.layers[0].self_attn
-        normed = getattr(attention, "qk_layernorm", False)
-        for name in ("q_layernorm", "k_layernorm") if normed else self.tester.lora_targets[:2]:
-            getattr(attention, name).weight.data *= 400
+        for module in attention.qk_norms or [getattr(attention, name) for name in self.tester.lora_targets[:2]]:
+            module.weight.data *= 400
         self.assertTrue(
             model(random_ids(3, 6), tensor(LEFT), output_attentions=output_attentions).logits.isfinite().all()
         )

@@ -58,6 +58,12 @@ class FusedOpsTest(unittest.TestCase):
             frozen=frozen,
         )
         assert_matches(
+            lambda x, w: fused_norm(x, Norm(w, None, 1e-5, False, unit_offset=True), dtype),
+            lambda x, w: F.rms_norm(x, (size,), 1 + w, 1e-5),
+            *(x, weight),
+            frozen=frozen,
+        )
+        assert_matches(
             lambda x, w, b: fused_norm(x, Norm(w, b, 1e-5, True), dtype),
             lambda x, w, b: F.layer_norm(x, (size,), w, b),
             *(x, weight, bias),
@@ -84,6 +90,15 @@ class FusedOpsTest(unittest.TestCase):
         assert_matches(lambda x: fused_activation(name, x.clone()), stock, x)
         assert_matches(lambda x, up: fused_activation(name, x.clone(), up.clone()), lambda x, up: stock(x) * up, x, up)
         assert_as_accurate(fused_activation(name, x.clone(), up), stock(x) * up, stock(x.double()) * up)
+
+    def test_odd_joined_activation(self):
+        def stock(joined):
+            gate, up = joined.chunk(2, dim=-1)
+            return F.silu(gate) * up
+
+        joined = randn(2, 3, 2 * 520, scale=3)
+        assert_matches(lambda it: fused_activation("silu", it.clone(), joined=True), stock, joined)
+        assert_as_accurate(fused_activation("silu", joined.clone(), joined=True), stock(joined), stock(joined.double()))
 
     def test_a_retained_graph_keeps_the_activations_inputs(self):
         inputs = [randn(2, 40).requires_grad_() for _ in range(2)]

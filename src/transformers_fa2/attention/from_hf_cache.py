@@ -48,6 +48,19 @@ def describe_forward(inputs: Tensor, kwargs: dict[str, Any], window_left: int, l
     return metadata
 
 
+def for_another_layer(
+    metadata: AttentionMetadata, kwargs: dict[str, Any], window_left: int, layer: int
+) -> AttentionMetadata:
+    """The first layer's metadata, for a layer of another type, of which a stock cache may hold other positions."""
+    cache, has_mask = kwargs.get(CACHE), kwargs.get("attention_mask") is not None
+    if cache is None or isinstance(cache, FlashCache):
+        return metadata
+    metadata = with_cache_sizes(metadata, *cache.get_mask_sizes(metadata.query_length, layer))
+    if metadata.past_length:
+        _check_continuation(getattr(cache, HISTORY_ATTRIBUTE, None), metadata, window_left, has_mask)
+    return metadata
+
+
 def with_cache_sizes(metadata: AttentionMetadata, kv_length: int, kv_offset: int) -> AttentionMetadata:
     """The two sizes are those that a cache's `get_mask_sizes` returns."""
     needed = metadata.past_length + metadata.query_length - kv_offset

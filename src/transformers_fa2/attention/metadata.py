@@ -55,7 +55,7 @@ class AttentionMetadata:
     @classmethod
     def for_cache_step(cls, step: CacheStep) -> Self:
         """For the step's tokens laid end to end."""
-        return cls(1, len(step.slot_mapping), is_final=True, is_flat=True, cache_step=step)
+        return cls(1, step.num_tokens, is_final=True, is_flat=True, cache_step=step)
 
     @property
     def key_length(self) -> int:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..cache import PAGE_SIZE, CacheStep, Fp8Pool, Pool
+from ..cache import PAGE_SIZE, CacheStep, Fp8Pool, LayerGroup, Pool
 from ..ops.attention import AttentionArgs, Offsets, attend
 from ..ops.availability import inference_obstacle, is_hopper
 from ..ops.fp8 import has_fp8_tensor_cores
@@ -21,35 +21,35 @@ def attend_paged(metadata: AttentionMetadata, layer: int, args: AttentionArgs, b
     step = metadata.cache_step
     assert step is not None
     q, k, v = (states[0] if metadata.is_flat else metadata.unpad(states)[0] for states in args[:3])
-    pool = step.block_manager.write(layer, step, k, v)
+    pool, group = step.block_manager.write(layer, step, k, v), step.block_manager.group_of[layer]
     if step.is_decode and not (args.needs_gradient or args.options.dropout_p or isinstance(pool, Fp8Pool)):
         rows, (k_pages, v_pages) = q.unflatten(0, (len(step.counts), -1)), pool.pages.unbind()
-        reader = step.reader(q.device, args.options)
+        reader = step.reader(group, q.device, args.options)
         output = reader.attend(args._replace(q=rows, k=k_pages, v=v_pages), backend)[0].flatten(0, 1)
     else:
         documents = metadata.cu_seqlens_q if metadata.is_packed else None
-        output = attend_ragged(step, pool, args._replace(q=q, k=k, v=v), backend, documents)
+        output = attend_ragged(step, group, pool, args._replace(q=q, k=k, v=v), backend, documents)
     return output[None] if metadata.is_flat else metadata.pad(output[None])
 
 
 def attend_ragged(
-    step: CacheStep, pool: Pool, args: AttentionArgs, backend: str, documents: Offsets | None = None
+    step: CacheStep, group: LayerGroup, pool: Pool, args: AttentionArgs, backend: str, documents: Offsets | None = None
 ) -> Tensor:
     """Attention for any number of new tokens a row, whose keys have been written to the pool.
 
     The states are `(tokens, heads, head_dim)`. In a packed prefill, `documents` replaces the rows.
     """
-    if documents is not None or not _reads_in_place(step, pool, args, backend):
-        return _attend_gathered(step, pool, args, backend, documents)
+    if documents is not None or not _reads_in_place(step, group, pool, args, backend):
+        return _attend_gathered(step, group, pool, args, backend, documents)
     device, (k_pages, v_pages) = args.q.device, pool.pages.unbind()
-    (queries, keys), table = step.offsets_of_all_rows(device), step.block_manager.table.on(device)
+    (queries, keys), table = step.offsets_of_all_rows(device), group.table.on(device)
     args = args._replace(q=args.q[None], k=k_pages, v=v_pages, queries=queries, keys=keys, block_table=table)
     return (attend_to_fp8_pages(args, PAGE_SIZE) if isinstance(pool, Fp8Pool) else attend(args, backend)[0])[0]
 
 
-def _reads_in_place(step: CacheStep, pool: Pool, args: AttentionArgs, backend: str) -> bool:
+def _reads_in_place(step: CacheStep, group: LayerGroup, pool: Pool, args: AttentionArgs, backend: str) -> bool:
     q = args.q
-    if not step.has_past or not step.stores_every_token or args.needs_gradient or args.options.dropout_p:
+    if not step.has_past or not step.stores_every_token(group) or args.needs_gradient or args.options.dropout_p:
         return False
     if pool.dtype != q.dtype or inference_obstacle(backend, q.device, q.dtype, q.shape[2]):
         return False
@@ -60,7 +60,7 @@ def _reads_in_place(step: CacheStep, pool: Pool, args: AttentionArgs, backend: s
 
 
 def _attend_gathered(
-    step: CacheStep, pool: Pool, args: AttentionArgs, backend: str, documents: Offsets | None
+    step: CacheStep, group: LayerGroup, pool: Pool, args: AttentionArgs, backend: str, documents: Offsets | None
 ) -> Tensor:
     """Copy the cached keys out of the pages, and attend to them as a packed batch.
 
@@ -70,7 +70,7 @@ def _attend_gathered(
     queries: Offsets | None = step.cu_seqlens_q(q.device) if documents is None else documents.to(q.device)
     keys, rows = queries, 1
     if step.has_past:
-        keys, slots, new = step.visible_slots(q.device)
+        keys, slots, new = step.visible_slots(group, q.device)
         k, v = (pool.read(part, slots).to(fresh.dtype).index_copy_(0, new, fresh) for part, fresh in enumerate((k, v)))
     elif documents is None and step.uniform_count >= (MIN_DENSE_LENGTH if q.is_cuda else 1):
         queries, keys, rows = None, None, len(q) // step.uniform_count

@@ -45,5 +45,10 @@ def wants_weights(config: PreTrainedConfig, kwargs: dict[str, Any]) -> bool:
 
 def has_dynamic_rope(config: PreTrainedConfig) -> bool:
     """Whether RoPE takes its frequencies from the highest position in the batch."""
-    rope_type = config.rope_parameters["rope_type"]
-    return "dynamic" in rope_type or rope_type == "longrope"
+    return any("dynamic" in it["rope_type"] or it["rope_type"] == "longrope" for it in rope_settings(config))
+
+
+def rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """The config's `rope_parameters`. Some models have a set of them for each type of layer."""
+    parameters = config.rope_parameters
+    return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]

@@ -6,7 +6,7 @@ step. Every limit is checked before the first write, and `roll_back` undoes a pa
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,31 +18,40 @@ from ..integers import cdiv
 from ..ops.fp8 import FP8
 from ..ops.host_copy import upload
 from .block_table import PAGE_SIZE, BlockTable, Counts, Flags, pages_for, token_ranges
+from .layer_group import LayerGroup
 from .pool import Fp8Pool, Pool, StaticScales
 from .rows import Rows
 from .step import CacheStep
 
-# Tokens kept behind a window, so that a short crop still finds its window.
-SLACK = PAGE_SIZE
+# For each layer, how many earlier tokens a query sees, or -1 for all.
+Windows = tuple[int, ...]
 
 
 class BlockManager:
-    """Owns each layer's pool of pages and the block table that all layers share. `FlashCache` is its public face.
+    """Owns each layer's pool of pages, and a block table for each type of layer. `FlashCache` is its public face.
 
     Attributes:
         rows: The tokens that the cache holds, those of an open pass included.
         before: The same before the open pass, to roll back to.
-        window_left: How many earlier tokens a query sees, or -1 for all. Pages behind that are freed.
+        windows: Those of the last pass. A group frees the pages that are behind the windows of all its layers.
+        group_of: Each layer's group.
     """
 
-    def __init__(self, layers: int, max_rows: int | None, max_length: int | None, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, layer_types: Sequence[str], max_rows: int | None, max_length: int | None, dtype: torch.dtype | None
+    ) -> None:
+        layers = len(layer_types)
+        groups = {
+            name: LayerGroup(index, [layer for layer in range(layers) if layer_types[layer] == name])
+            for index, name in enumerate(dict.fromkeys(layer_types))
+        }
+        self.groups, self.group_of = list(groups.values()), [groups[name] for name in layer_types]
         self.max_rows, self.max_length, self.dtype = max_rows, max_length, dtype
         self.pools: list[Pool | None] = [None] * layers  # each is made by its layer's first write
         self.static_scales: list[StaticScales] = [(None, None)] * layers  # the model's, for FP8 pools
         self._model_rounds = False
-        self.capacity = 0
         self._addresses: Counts | None = None
-        self.window_left = -1
+        self.windows: Windows = (-1,) * layers
         self.final_columns: int | None = None  # where `generate` will stop at the latest, to bound the growth
         self.reset()
 
@@ -68,9 +77,10 @@ class BlockManager:
 
     def reset(self) -> None:
         if not self.is_fixed:
-            self.pools, self.capacity = [None] * len(self.pools), 0
-        self.rows = self.before = Rows.empty(0)
-        self.table = BlockTable(0)
+            self.pools = [None] * len(self.pools)
+        for group in self.groups:
+            group.table, group.capacity = BlockTable(0), group.capacity if self.is_fixed else 0
+        self.rows = self.before = Rows.empty(0, len(self.groups))
         self.recorded: Counts | None = None  # lengths that a crop may return to, however far back
         self.unwritten: set[int] = set()  # the layers that the open pass has not reached
         self.new_columns: Flags = self.rows.padded
@@ -78,30 +88,41 @@ class BlockManager:
         self._decoded = 0
         self._detached_from = math.inf  # the first column whose keys had a gradient, which pages cannot carry
 
-    def open(self, real: Flags, window_left: int) -> None:
+    def open(self, real: Flags, windows: Windows) -> None:
         """Start a pass over new columns. `real` is `(rows, columns)`."""
         count = len(real)
         if self.rows.columns and count != len(self.rows):
             raise ValueError(f"The cache holds {len(self.rows)} rows, but the batch has {count}.")
         self._check_rows(count)
-        rows = self.rows if self.rows.columns else Rows.empty(count)
+        rows = self.rows if self.rows.columns else Rows.empty(count, len(self.groups))
         if self.max_length is not None and (needed := (rows.lengths + real.sum(1)).max()) > self.max_length:
             raise ValueError(
                 f"The cache has room for max_cache_len={self.max_length} tokens a row, but {needed} are needed."
             )
-        if window_left != self.window_left and not rows.holds_window(window_left):
-            raise ValueError("The cache has let go of tokens that this model still attends to.")
+        if windows != self.windows:
+            self._set_windows(windows, rows)
         if not rows.columns:
-            self.table, self.recorded = BlockTable(count), None if self.recorded is None else rows.lengths
-        self.window_left, self.new_columns = window_left, real
+            self.recorded = None if self.recorded is None else rows.lengths
+            for group in self.groups:
+                group.table = BlockTable(count)
+        self.new_columns = real
         self._decoded = self._decoded + 1 if real.shape[1] == 1 else 0
         self.before, self.rows = rows, rows.with_columns(real)
         self.unwritten, self.step = set(range(len(self.pools))), None
 
+    def _set_windows(self, windows: Windows, rows: Rows) -> None:
+        by_group = ([windows[layer] for layer in group.layers] for group in self.groups)
+        widest = [-1 if -1 in sizes else max(sizes) for sizes in by_group]
+        if not rows.holds_windows(widest):
+            raise ValueError("The cache has let go of tokens that this model still attends to.")
+        self.windows = windows
+        for group, window_left in zip(self.groups, widest, strict=True):
+            group.window_left = window_left
+
     @contextlib.contextmanager
-    def appending(self, real: Flags, window_left: int) -> Iterator[None]:
+    def appending(self, real: Flags, windows: Windows) -> Iterator[None]:
         """Open a pass. If it fails, the cache is left as it was."""
-        self.open(real, window_left)
+        self.open(real, windows)
         try:
             yield
         except BaseException:
@@ -113,22 +134,30 @@ class BlockManager:
 
     def advance(self, counts: Counts) -> CacheStep:
         """Make room for each row's next `counts` tokens of the open pass."""
-        before, first = self.rows.lengths, self.rows.first
+        before, first = self.rows.lengths, self.rows.first.copy()
         after = before + counts
-        if self.window_left >= 0:
-            self.table.keep(
-                self.table.covering(first, before) | self.table.covering(self.before.first, self.before.lengths)
-            )
-            newest = after if self.recorded is None else np.minimum(after, self.recorded)
-            first = np.maximum(first, (newest - self.window_left - SLACK) // PAGE_SIZE * PAGE_SIZE)
-        if self.table.may_share or (pages_for(after) > pages_for(before)).any():  # few decode steps start a page
-            self._give_pages(self.table.lacking(np.maximum(before, first), after), after)
+        starts_a_page = (pages_for(after) > pages_for(before)).any()  # few decode steps do
+        (rows, tokens), slot_mappings = token_ranges(before, after), []
+        for group, oldest in zip(self.groups, first, strict=True):
+            table = group.table
+            if group.window_left >= 0:
+                at_the_start = table.covering(self.before.first[group.index], self.before.lengths)
+                table.keep(table.covering(oldest, before) | at_the_start)
+                newest = after if self.recorded is None else np.minimum(after, self.recorded)
+                np.maximum(oldest, group.oldest_needed(newest), out=oldest)
+            if table.may_share or starts_a_page:
+                self._give_pages(group, table.lacking(np.maximum(before, oldest), after), after)
+            slot_mappings.append(table.slots(rows, tokens))
+            if group.window_left >= 0:
+                slot_mappings[-1][tokens < oldest[rows]] = -1
         self.rows = Rows(after, first, self.rows.padded, self.rows.columns)
-        rows, tokens = token_ranges(before, after)
-        slots = self.table.slots(rows, tokens)
-        if self.window_left >= 0:
-            slots[tokens < first[rows]] = -1
-        return CacheStep(self, before, counts, slots)
+        return CacheStep(self, before, counts, slot_mappings)
+
+    def _give_pages(self, group: LayerGroup, entries: Flags, lengths: Counts) -> None:
+        if entries.any():
+            if (short := group.pages_short(entries)) > 0:
+                self._grow(group, group.capacity + short, lengths)
+            group.assign_pages(entries, self.pools)
 
     def roll_back(self) -> None:
         self.unwritten, self.step = set(), None
@@ -141,7 +170,8 @@ class BlockManager:
             self.recorded = self.rows.lengths if recording else None
         else:
             self.rows = self.before = rows
-            self.table.keep(self.table.covering(rows.first, rows.lengths))
+            for group in self.groups:
+                group.table.keep(group.table.covering(rows.first[group.index], rows.lengths))
 
     def crop(self, columns: int) -> None:
         """Keep the first `columns`."""
@@ -158,7 +188,7 @@ class BlockManager:
             self._go_back(replace(self.rows, padded=kept).cropped(self.rows.columns))
 
     def _go_back(self, rows: Rows) -> None:
-        if not rows.holds_window(self.window_left):
+        if not rows.holds_windows([group.window_left for group in self.groups]):
             raise ValueError("The cache cannot go back that far: its window has moved on.")
         self._shrink_to(rows)
 
@@ -167,38 +197,19 @@ class BlockManager:
         if self.rows.columns:
             self._check_rows(len(rows))
             self.rows = self.before = self.rows.select(rows)
-            self.table.select(rows)
+            for group in self.groups:
+                group.table.select(rows)
             self.recorded = None if self.recorded is None else self.recorded[rows]
 
     def _check_rows(self, count: int) -> None:
         if self.max_rows is not None and count > self.max_rows:
             raise ValueError(f"The cache has room for max_batch_size={self.max_rows} rows, but {count} are needed.")
 
-    def _give_pages(self, entries: Flags, lengths: Counts) -> None:
-        shared = self.table.pages(entries)
-        if not len(shared):
-            return
-        free = self.table.free_pages(self.capacity)
-        if len(free) < len(shared):
-            self._grow(self.capacity - len(free) + len(shared), lengths)
-            free = self.table.free_pages(self.capacity)
-        fresh = free[: len(shared)]
-        if (shared >= 0).any():
-            pairs = torch.from_numpy(np.stack((shared, fresh))[:, shared >= 0])
-            pools = [pool for pool in self.pools if pool is not None]
-            copies = {device: upload(pairs, device) for device in {pool.device for pool in pools}}
-            for pool in pools:
-                sources, targets = copies[pool.device]
-                pool.pages.index_copy_(1, targets, pool.pages.index_select(1, sources))
-        self.table.assign(entries, fresh)
-
-    def _grow(self, needed: int, lengths: Counts) -> None:
-        """Layer by layer, so that at most one layer is held twice."""
-        window = 2**40 if self.window_left < 0 else (self.window_left + SLACK) // PAGE_SIZE + 3
+    def _grow(self, group: LayerGroup, needed: int, lengths: Counts) -> None:
         if self.max_rows is not None and self.max_length is not None:
             # During a chunked prefill a row may need the pages of three windows at once: the window from before the
             # pass, to roll back to, the one that the chunk reads, and the one that the chunk writes.
-            capacity = self.capacity or self.max_rows * min(cdiv(self.max_length, PAGE_SIZE), 3 * window)
+            capacity = group.capacity or self.max_rows * min(cdiv(self.max_length, PAGE_SIZE), 3 * group.window_pages)
             if needed > capacity:
                 raise ValueError(f"The cache was sized for a window, with {capacity} pages, but {needed} are needed.")
         else:
@@ -207,19 +218,17 @@ class BlockManager:
             spare = np.maximum(goal // 16, max(self._decoded, PAGE_SIZE))
             if self.final_columns is not None:
                 spare = np.minimum(spare, max(self.final_columns - self.rows.columns, 0))
-            room = np.minimum(pages_for(goal + spare), window) - pages_for(lengths)
+            room = np.minimum(pages_for(goal + spare), group.window_pages) - pages_for(lengths)
             capacity = needed + int(np.maximum(room, 0).sum())
         self._addresses = None
-        for pool in filter(None, self.pools):
-            pool.grow(capacity)
-        self.capacity = capacity
+        group.grow(capacity, self.pools)
 
     def pool(self, layer: int, heads: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Pool:
         """The layer's pages, for keys whose last two sizes are `heads`."""
         pool = self.pools[layer]
         if pool is None:
             kind, dtype = (Fp8Pool, dtype) if self.is_fp8 else (Pool, self.dtype or dtype)
-            pool = kind(self.capacity, heads, dtype, device)
+            pool = kind(self.group_of[layer].capacity, heads, dtype, device)
             self.pools[layer], self._addresses = pool, None
         if pool.heads != heads or pool.device != device:
             raise ValueError(
@@ -241,7 +250,7 @@ class BlockManager:
     def write(self, layer: int, step: CacheStep, keys: Tensor, values: Tensor) -> Pool:
         """Store the step's `(tokens, kv_heads, head_dim)` keys and values, and return the layer's pages."""
         pool = self.pool(layer, keys.shape[1:], keys.dtype, keys.device)
-        tokens, slots = step.targets(pool.device)
+        tokens, slots = step.targets(self.group_of[layer], pool.device)
         for states in (states for states in (keys, values) if states.requires_grad):
             if self._detached_from < self.before.columns:
                 states.register_hook(_refuse_gradient)
@@ -260,10 +269,10 @@ class BlockManager:
         pool = self.pools[layer]
         if pool is None:
             return None
-        real = rows.real()
+        real, group = rows.real(), self.group_of[layer]
         tokens = (real.cumsum(1) - 1)[:, first_column:]
-        held = real[:, first_column:] & (tokens >= rows.first[:, None])
-        places = np.stack((np.flatnonzero(held), self.table.slots(np.nonzero(held)[0], tokens[held])))
+        held = real[:, first_column:] & (tokens >= rows.first[group.index, :, None])
+        places = np.stack((np.flatnonzero(held), group.table.slots(np.nonzero(held)[0], tokens[held])))
         targets, slots = upload(torch.from_numpy(places), pool.device)
         states = pool.read(part, slots)
         states = states.new_zeros(held.size, *pool.heads).index_copy_(0, targets, states)

@@ -49,7 +49,7 @@ class FlashLayer(CacheLayerMixin):
     crop = reset
 
     def _read(self, part: int) -> Tensor | None:
-        rows, window_left = self.block_manager.rows, self.block_manager.window_left
+        rows, window_left = self.block_manager.rows, self.block_manager.group_of[self.index].window_left
         states = self.block_manager.read(
             self.index, part, rows, 0 if window_left < 0 else max(rows.columns - window_left, 0)
         )
@@ -77,7 +77,7 @@ class FlashLayer(CacheLayerMixin):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         pages = self.block_manager
         if self.index not in pages.unwritten:  # no model has announced these positions, so all of them count
-            pages.open(np.ones((key_states.shape[0], key_states.shape[2]), dtype=bool), pages.window_left)
+            pages.open(np.ones((key_states.shape[0], key_states.shape[2]), dtype=bool), pages.windows)
         step = pages.step = pages.step or pages.advance(pages.new_columns.sum(1))
         real = upload(torch.from_numpy(np.flatnonzero(pages.new_columns)), key_states.device)
         keys, values = (states.transpose(1, 2).flatten(0, 1)[real] for states in (key_states, value_states))
@@ -127,8 +127,11 @@ class FlashCache(Cache):
                 raise ValueError(f"{name} must be at least 1, not {limit}.")
         if dtype is not None and dtype not in STORAGE_TYPES:
             raise ValueError(f"dtype must be one of {', '.join(map(str, STORAGE_TYPES))}, not {dtype}.")
-        count = config.get_text_config(decoder=True).num_hidden_layers
-        self.block_manager = BlockManager(count, max_batch_size, max_cache_len, dtype)
+        config = config.get_text_config(decoder=True)
+        count, layer_types = config.num_hidden_layers, getattr(config, "layer_types", None) or ()
+        if len(layer_types) < count:
+            layer_types = ["full_attention"] * count
+        self.block_manager = BlockManager(layer_types[:count], max_batch_size, max_cache_len, dtype)
         self.runner: Any = None  # of the `generate` call that is using this cache
         super().__init__(layers=[FlashLayer(self.block_manager, index) for index in range(count)])
 

@@ -1,5 +1,6 @@
 """How many tokens each row of a cache holds, and in which columns of the padded text they stand."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,14 +12,15 @@ from .block_table import Counts, Flags
 @dataclass(frozen=True)
 class Rows:
     lengths: Counts  # real tokens
-    first: Counts  # the oldest token that is still held: a window lets go of the others
+    first: Counts  # (layer groups, rows): the oldest token that is still held, since a window lets go of the others
     padded: Flags  # (rows, some columns), True at real tokens. All later columns are real, so decoding adds nothing.
     columns: int = 0
 
     @classmethod
-    def empty(cls, count: int) -> Self:
-        zeros = np.zeros(count, dtype=np.int64)
-        return cls(zeros, zeros, np.zeros((count, 0), dtype=bool))
+    def empty(cls, count: int, groups: int) -> Self:
+        return cls(
+            np.zeros(count, dtype=np.int64), np.zeros((groups, count), dtype=np.int64), np.zeros((count, 0), dtype=bool)
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -40,8 +42,9 @@ class Rows:
         )
 
     def select(self, rows: Counts) -> Self:
-        return replace(self, lengths=self.lengths[rows], first=self.first[rows], padded=self.padded[rows])
+        return replace(self, lengths=self.lengths[rows], first=self.first[:, rows], padded=self.padded[rows])
 
-    def holds_window(self, window_left: int) -> bool:
-        """Whether each row still has the `window_left` tokens that its next one sees, or all of them for -1."""
-        return not (self.first > (0 if window_left < 0 else np.maximum(self.lengths - window_left, 0))).any()
+    def holds_windows(self, windows_left: Sequence[int]) -> bool:
+        """Whether each group still has the earlier tokens that a row's next one sees. -1 asks for all of them."""
+        left = np.array(windows_left)[:, None]
+        return not (self.first > np.where(left < 0, 0, np.maximum(self.lengths - left, 0))).any()

@@ -13,6 +13,7 @@ from ..ops.attention.backends.triton import MAX_DECODE_QUERIES
 from ..ops.host_copy import upload
 from ..ops.kvcache import CacheReader
 from .block_table import PAGE_SIZE, Counts, token_ranges
+from .layer_group import LayerGroup
 
 if TYPE_CHECKING:
     from .block_manager import BlockManager
@@ -39,14 +40,15 @@ class CacheStep:
     Attributes:
         past_lengths: Each row's real tokens before the step.
         counts: Each row's new tokens.
-        slot_mapping: Each new token's slot in a layer's pages, or -1 if the token is behind the window already.
+        slot_mappings: For each layer group, each new token's slot, or -1 if the token is behind the window already.
     """
 
     def __init__(
-        self, block_manager: "BlockManager", past_lengths: Counts, counts: Counts, slot_mapping: Counts
+        self, block_manager: "BlockManager", past_lengths: Counts, counts: Counts, slot_mappings: list[Counts]
     ) -> None:
         self.block_manager, self.past_lengths, self.counts = block_manager, past_lengths, counts
-        self.slot_mapping, self.seq_lens = slot_mapping, past_lengths + counts
+        self.slot_mappings, self.seq_lens = slot_mappings, past_lengths + counts
+        self.num_tokens = len(slot_mappings[0])
         self.results: dict[Any, Any] = {}
 
     @property
@@ -71,10 +73,9 @@ class CacheStep:
             and 0 < self.uniform_count <= MAX_DECODE_QUERIES
         )
 
-    @property
     @_shared_by_the_layers
-    def stores_every_token(self) -> bool:
-        return bool((self.slot_mapping >= 0).all())
+    def stores_every_token(self, group: LayerGroup) -> bool:
+        return bool((self.slot_mappings[group.index] >= 0).all())
 
     @property
     @_shared_by_the_layers
@@ -89,33 +90,34 @@ class CacheStep:
         return queries, keys
 
     @_shared_by_the_layers
-    def targets(self, device: torch.device) -> tuple[Tensor | None, Tensor]:
+    def targets(self, group: LayerGroup, device: torch.device) -> tuple[Tensor | None, Tensor]:
         """Which tokens are stored, or None for all, and their slots."""
-        stored = np.flatnonzero(self.slot_mapping >= 0)
-        tokens = None if len(stored) == len(self.slot_mapping) else upload(torch.from_numpy(stored), device)
-        return tokens, upload(torch.from_numpy(self.slot_mapping[stored]), device)
+        slots = self.slot_mappings[group.index]
+        stored = np.flatnonzero(slots >= 0)
+        tokens = None if len(stored) == len(slots) else upload(torch.from_numpy(stored), device)
+        return tokens, upload(torch.from_numpy(slots[stored]), device)
 
     @_shared_by_the_layers
     def cu_seqlens_q(self, device: torch.device) -> Offsets:
         return Offsets.from_lengths(torch.from_numpy(self.counts[self.counts > 0]), device)
 
     @_shared_by_the_layers
-    def reader(self, device: torch.device, options: Options) -> CacheReader:
+    def reader(self, group: LayerGroup, device: torch.device, options: Options) -> CacheReader:
         """For a decode step."""
-        lengths, table = torch.from_numpy(self.seq_lens), self.block_manager.table.on(device)
+        lengths, table = torch.from_numpy(self.seq_lens), group.table.on(device)
         shape = len(lengths), self.uniform_count
         return CacheReader(
             device, shape, options, PAGE_SIZE, table, upload(lengths.int(), device), host_lengths=lengths
         )
 
     @_shared_by_the_layers
-    def visible_slots(self, device: torch.device) -> tuple[Offsets, Tensor, Tensor]:
+    def visible_slots(self, group: LayerGroup, device: torch.device) -> tuple[Offsets, Tensor, Tensor]:
         """The offsets of the keys that the new tokens see, the slots of those keys, and where the new ones go."""
-        active, window_left = np.flatnonzero(self.counts), self.block_manager.window_left
+        active, window_left = np.flatnonzero(self.counts), group.window_left
         past, end = self.past_lengths[active], self.seq_lens[active]
         start = np.zeros_like(past) if window_left < 0 else np.maximum(past - window_left, 0)
         rows, tokens = token_ranges(start, end)
         is_new = tokens >= past[rows]
-        slots = np.where(is_new, 0, self.block_manager.table.slots(active[rows], tokens))
+        slots = np.where(is_new, 0, group.table.slots(active[rows], tokens))
         indices = (upload(torch.from_numpy(array), device) for array in (slots, np.flatnonzero(is_new)))
         return Offsets.from_lengths(torch.from_numpy(end - start), device), next(indices), next(indices)

@@ -26,8 +26,9 @@ def linear_groups(model: Any) -> list[dict[str, nn.Linear]]:
     decoder = model.base_model
     return [
         {(path := f"layers.{index}.{owner}.{name}"): decoder.get_submodule(path) for name in names}
-        for index in range(len(decoder.layers))
+        for index, layer in enumerate(decoder.layers)
         for owner, names in layer_groups
+        if not (owner == "mlp" and spec.has_experts(layer.mlp))
     ]
 
 

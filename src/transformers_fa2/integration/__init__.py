@@ -13,6 +13,7 @@ from . import (
     loss,
     mask_overlays,
     masks,
+    multimodal,
     older_classes,
     pretrained,
     quantizer,
@@ -42,7 +43,7 @@ def install() -> None:
 
 
 def _family_changes(folder: Any) -> Iterator[Change]:
-    for part in (forward, loss, generate):
+    for part in (forward, multimodal, loss, generate):
         yield from part.family_changes(folder.SPEC)
 
 

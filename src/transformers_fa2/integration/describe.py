@@ -20,7 +20,7 @@ from ..runtime.cuda_graphs import graphs_of
 from ..runtime.graph_key import GraphKey
 from ..runtime.support import FastPath, decide
 from .patch import flash_capable_modules
-from .swapping import decoders, sync_classes
+from .swapping import decoder_of, decoders, sync_classes
 
 _HEAD_PATHS = FastPath.HEAD_SKIPS_PADDING, FastPath.FUSED_LOSS
 
@@ -91,7 +91,7 @@ def _family_lines(model: nn.Module, decoder: Decoder, spec: DecoderSpec, attenti
         reason = next(filter(None, reasons), None)
         yield f"  LoRA: PEFT's own forward, because {reason}" if reason else "  LoRA: two 16-bit products a layer"
 
-    head = next((it for it in model.modules() if isinstance(it, spec.causal_lm) and it.base_model is decoder), None)
+    head = next((it for it in model.modules() if isinstance(it, spec.causal_lms) and decoder_of(it) is decoder), None)
     try:
         is_fused = can_fuse(backend, torch.empty(1, device=device, dtype=dtype))
         decision = decide(decoder, spec, *(path for path in FastPath if head or path not in _HEAD_PATHS), head=head)

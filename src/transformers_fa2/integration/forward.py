@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import ModelOutput
 
-from ..attention.from_hf_cache import describe_forward, record_history
+from ..attention.from_hf_cache import describe_forward, for_another_layer, record_history
 from ..attention.function import layer_mask
 from ..attention.metadata import AttentionMetadata, LayerMask, is_explicit, window_sides
-from ..attention.settings import has_dynamic_rope, wants_weights
-from ..cache import FlashCache
+from ..attention.settings import has_dynamic_rope, rope_settings, wants_weights
+from ..cache import FlashCache, Windows
 from ..compat import CACHE, is_continuous_batching
-from ..layers.spec import Decoder, DecoderSpec
+from ..layers.spec import Decoder, DecoderSpec, Window
 from ..ops.attention import MAX_TOKENS
 from ..ops.host_copy import upload
 from ..runtime.model_runner import ModelChanged, ModelRunner
@@ -36,7 +36,14 @@ class HeadRequest:
         metadata: The batch's, if the head has built it and nothing can change the inputs on their way.
         keep: How many last positions the head reads, or 0 for all.
         finish: Edits the outputs for the head, given them and the metadata.
+        is_multimodal: The `attention_mask` that reaches the decoder holds a multimodal model's masks for its images,
+            or none if there is no image. The decoder moves them to `image_masks`.
+        attention_mask: The mask that the caller gave to that model.
     """
+
+    is_multimodal = False
+    attention_mask: Tensor | None = None
+    image_masks: dict[str, Tensor] | None = None
 
     def __init__(
         self, metadata: AttentionMetadata | None = None, keep: int = 0, finish: Callable[..., None] | None = None
@@ -49,14 +56,14 @@ def family_changes(spec: DecoderSpec) -> Iterator[Change]:
 
 
 def describe_inputs(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> AttentionMetadata | None:
-    """Check the keywords of a forward pass, and return their metadata, or None under a 4-D mask, which says it all."""
+    """Check the keywords of a forward pass, and return their metadata, or None under masks that say it all."""
     inputs, mask = _model_inputs(kwargs), kwargs.get("attention_mask")
     name, dimensions = ("inputs_embeds", 3) if kwargs.get("input_ids") is None else ("input_ids", 2)
     if inputs.ndim != dimensions or inputs.shape[0] == 0 or inputs.shape[1] == 0:
         raise ValueError(f"{name} has shape {tuple(inputs.shape)}, but needs {dimensions} dimensions, none of them 0.")
     if inputs.shape[0] * inputs.shape[1] > MAX_TOKENS:
         raise ValueError(f"{name} has shape {tuple(inputs.shape)}, and the limit is {MAX_TOKENS:,} tokens a call.")
-    if is_explicit(mask):
+    if is_explicit(mask) or (isinstance(mask, dict) and spec.window is Window.BY_LAYER_TYPE):
         return None
     if isinstance(mask, LayerMask):  # a model around this one has made it
         kwargs = kwargs | {"attention_mask": mask.metadata.as_mask()}
@@ -73,8 +80,20 @@ def _is_causal(config: Any, kwargs: dict[str, Any]) -> bool:
     return getattr(config, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
 
 
-def _window_left(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> int:
-    return window_sides(spec.sliding_window(config), _is_causal(config, kwargs))[0]
+def _window_left(spec: DecoderSpec, config: Any, kwargs: dict[str, Any], layer: int = 0) -> int:
+    return window_sides(spec.sliding_window(config, layer), _is_causal(config, kwargs))[0]
+
+
+def _windows(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> Windows:
+    by_type = spec.masks(config, functools.partial(_window_left, spec, config, kwargs))
+    if isinstance(by_type, int):
+        return (by_type,) * config.num_hidden_layers
+    return tuple(by_type[name] for name in config.layer_types[: config.num_hidden_layers])
+
+
+def wants_router_logits(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> bool:
+    wanted = kwargs.get("output_router_logits")
+    return spec.experts is not None and (config.output_router_logits if wanted is None else wanted) is not False
 
 
 def _wants_hidden_states(config: Any, kwargs: dict[str, Any]) -> bool:
@@ -86,18 +105,23 @@ def _wants_hidden_states(config: Any, kwargs: dict[str, Any]) -> bool:
 def _forward(spec: DecoderSpec, decoder: Decoder, stock: Method, kwargs: dict[str, Any]) -> Any:
     mask, cache = kwargs.get("attention_mask"), kwargs.get(CACHE)
     request = kwargs.pop(HEAD_REQUEST, None) or HeadRequest()
-    if isinstance(mask, LayerMask) and mask.metadata.is_flat:  # this is a step of the `ModelRunner`
+    first_mask = next(iter(mask.values()), None) if isinstance(mask, dict) else mask
+    if isinstance(first_mask, LayerMask) and first_mask.metadata.is_flat:  # this is a step of the `ModelRunner`
         return stock(**kwargs)
+    if request.is_multimodal:
+        request.image_masks, kwargs["attention_mask"] = mask or None, request.attention_mask
+    elif isinstance(mask, dict):
+        request.metadata = None
     if getattr(cache, "runner", None) is None:  # otherwise `generate` already swapped the classes for this call
         ensure_swapped(decoder, spec)
-    if is_continuous_batching(kwargs):
+    if is_continuous_batching(kwargs) or spec.uncovered_option(decoder.config):
         return stock(**kwargs)
     return_dict = kwargs.pop("return_dict", None)
     if isinstance(cache, FlashCache):
         outputs, metadata = _forward_over_pages(spec, decoder, stock, kwargs, request)
     else:
         metadata = request.metadata or describe_inputs(spec, decoder.config, kwargs)
-        outputs = _run_stock_layers(spec, decoder, stock, kwargs, metadata)
+        outputs = _run_stock_layers(spec, decoder, stock, kwargs, metadata, request.image_masks)
     if request.finish is not None:
         request.finish(outputs, metadata)
     return outputs if (decoder.config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
@@ -110,9 +134,12 @@ def _forward_over_pages(
     """Through the `ModelRunner` if only the last hidden states are wanted, and else through one stock pass."""
     cache, config, inputs, mask = kwargs[CACHE], decoder.config, _model_inputs(kwargs), kwargs.get("attention_mask")
     pages, runner = cache.block_manager, cache.runner or ModelRunner(decoder, spec, cache.block_manager)
-    needs_stock = torch.is_grad_enabled() or wants_weights(config, kwargs) or _wants_hidden_states(config, kwargs)
+    needs_rows = request.image_masks is not None or wants_weights(config, kwargs)
+    wants_layer_outputs = _wants_hidden_states(config, kwargs) or wants_router_logits(spec, config, kwargs)
+    needs_stock = torch.is_grad_enabled() or needs_rows or wants_layer_outputs
+    output_class = BaseModelOutputWithPast if spec.experts is None else MoeModelOutputWithPast
     rows, past = len(pages.rows), pages.rows.columns
-    is_next_token = inputs.shape[:2] == (rows, 1) and (mask is None or mask.shape == (rows, past + 1))
+    is_next_token = inputs.shape[:2] == (rows, 1) and (mask is None or getattr(mask, "shape", None) == (rows, past + 1))
     is_decode_step = is_next_token and runner.trusts_steps and runner.has_prefilled and not needs_stock
     if runner.watches_model:
         runner.watch_model(is_decode_step)
@@ -122,27 +149,27 @@ def _forward_over_pages(
         if (positions := kwargs.get("position_ids")) is None:
             positions = torch.full((1, 1), past, device=inputs.device)
         try:
-            with pages.appending(np.ones((rows, 1), dtype=bool), pages.window_left):
+            with pages.appending(np.ones((rows, 1), dtype=bool), pages.windows):
                 hidden = runner.decode(inputs, positions)
         except ModelChanged:
             return _forward_over_pages(spec, decoder, stock, kwargs, request)
-        return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache}), None
+        return output_class(last_hidden_state=hidden, **{CACHE: cache}), None
 
     metadata = request.metadata or describe_inputs(spec, config, kwargs)
     if metadata is None or metadata.is_traced:
-        with pages.appending(np.ones(inputs.shape[:2], dtype=bool), -1):
-            return _run_stock_layers(spec, decoder, stock, kwargs, metadata), metadata
+        with pages.appending(np.ones(inputs.shape[:2], dtype=bool), (-1,) * len(pages.pools)):
+            return _run_stock_layers(spec, decoder, stock, kwargs, metadata, request.image_masks), metadata
     reads_pages = cache.holds_exactly(metadata.real_tokens()[:, : metadata.past_length])
     real = metadata.real_queries().numpy()
-    with pages.appending(real, _window_left(spec, config, kwargs)):
+    with pages.appending(real, _windows(spec, config, kwargs)):
         if uses_runner and reads_pages and _is_causal(config, kwargs) and not metadata.is_packed:
             hidden = runner.prefill(metadata, inputs, request.keep)
             record_history(cache, metadata)
-            return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache}), metadata
+            return output_class(last_hidden_state=hidden, **{CACHE: cache}), metadata
         # Otherwise the layers go through the cache's `update`, which copies the keys out of the pages.
-        if reads_pages and not wants_weights(config, kwargs) and _is_on(FastPath.FLASH_CACHE, decoder, spec):
+        if reads_pages and not needs_rows and _is_on(FastPath.FLASH_CACHE, decoder, spec):
             metadata = replace(metadata, cache_step=pages.advance(real.sum(1)))
-        return _run_stock_layers(spec, decoder, stock, kwargs, metadata), metadata
+        return _run_stock_layers(spec, decoder, stock, kwargs, metadata, request.image_masks), metadata
 
 
 def _is_on(path: FastPath, decoder: Decoder, spec: DecoderSpec) -> bool:
@@ -150,7 +177,12 @@ def _is_on(path: FastPath, decoder: Decoder, spec: DecoderSpec) -> bool:
 
 
 def _run_stock_layers(
-    spec: DecoderSpec, decoder: Decoder, stock: Method, kwargs: dict[str, Any], metadata: AttentionMetadata | None
+    spec: DecoderSpec,
+    decoder: Decoder,
+    stock: Method,
+    kwargs: dict[str, Any],
+    metadata: AttentionMetadata | None,
+    image_masks: dict[str, Tensor] | None,
 ) -> ModelOutput:
     config, cache, kwargs = decoder.config, kwargs.get(CACHE), kwargs | {"return_dict": True}
     if wants_weights(config, kwargs):
@@ -160,7 +192,7 @@ def _run_stock_layers(
         embeds = metadata.unpad(kwargs["inputs_embeds"] if input_ids is None else decoder.embed_tokens(input_ids))
         # Hidden states that are scattered back afterwards would be off the loss's graph, and get no gradient.
         needs_rows = wants_weights(config, kwargs) or (torch.is_grad_enabled() and _wants_hidden_states(config, kwargs))
-        if needs_rows or not _can_skip_padding(decoder, spec, metadata):
+        if needs_rows or image_masks or not _can_skip_padding(decoder, spec, metadata):
             embeds = metadata.pad(embeds)  # what a caller left at padding may not be finite
         else:
             metadata = replace(metadata, is_flat=True)
@@ -169,10 +201,11 @@ def _run_stock_layers(
                 positions = torch.arange(metadata.query_length, device=embeds.device) + metadata.past_length
             kwargs["position_ids"] = metadata.unpad(positions.expand(metadata.batch_size, -1))
         kwargs["inputs_embeds"] = embeds
+    if image_masks:
+        kwargs["attention_mask"] = image_masks
     # Under tracing, the mask over a cache is left to the stock model.
-    if metadata is not None and not (metadata.is_traced and cache is not None):
-        is_causal, device = _is_causal(config, kwargs), _model_inputs(kwargs).device
-        kwargs["attention_mask"] = layer_mask(metadata, spec.sliding_window(config), is_causal, device)
+    elif metadata is not None and not (metadata.is_traced and cache is not None):
+        kwargs["attention_mask"] = spec.masks(config, functools.partial(_mask_for, spec, config, kwargs, metadata))
         if metadata.is_traced:
             kwargs.pop("cu_seq_lens_q", None)
 
@@ -183,6 +216,15 @@ def _run_stock_layers(
     return outputs
 
 
+def _mask_for(
+    spec: DecoderSpec, config: Any, kwargs: dict[str, Any], metadata: AttentionMetadata, layer: int
+) -> Tensor | None:
+    if layer > 0:
+        metadata = for_another_layer(metadata, kwargs, _window_left(spec, config, kwargs, layer), layer)
+    window, device = spec.sliding_window(config, layer), _model_inputs(kwargs).device
+    return layer_mask(metadata, window, _is_causal(config, kwargs), device)
+
+
 @torch.compiler.disable
 def _can_skip_padding(decoder: Decoder, spec: DecoderSpec, metadata: AttentionMetadata) -> bool:
     config, real, positions = decoder.config, metadata.real_queries(), metadata.positions()
@@ -191,8 +233,9 @@ def _can_skip_padding(decoder: Decoder, spec: DecoderSpec, metadata: AttentionMe
     if metadata.cache_step is None and metadata.past_length:
         return False  # attention then works under a mask over the rows
     if has_dynamic_rope(config):  # the highest position counts even where it is padding
-        original = config.rope_parameters.get("original_max_position_embeddings", config.max_position_embeddings)
-        if positions.max() > max(positions[real].max(), min(original, config.max_position_embeddings) - 2):
+        longest = config.max_position_embeddings
+        original = min(rope.get("original_max_position_embeddings", longest) for rope in rope_settings(config))
+        if positions.max() > max(positions[real].max(), min(original, longest) - 2):
             return False
     return _is_on(FastPath.SKIP_PADDING, decoder, spec)
 
@@ -215,4 +258,8 @@ def _restore_padding(outputs: ModelOutput, metadata: AttentionMetadata) -> None:
         outputs["hidden_states"] = tuple(
             restored if states is last else None if states is None else restore(states)
             for states in outputs["hidden_states"]
+        )
+    if metadata.is_flat and "router_logits" in outputs:  # stock has a row for each position of the flattened batch
+        outputs["router_logits"] = tuple(
+            None if logits is None else metadata.pad(logits[None]).flatten(0, 1) for logits in outputs["router_logits"]
         )

@@ -25,7 +25,7 @@ from ..runtime.sampling import without_padding
 from ..runtime.support import FastPath, decide, report_lost_graphs
 from .left_padding import LeftPadding
 from .prefix_reuse import fit_to_prompt
-from .swapping import decoder_of, ensure_swapped, is_family_language_model
+from .swapping import decoder_of, ensure_swapped, has_compiled_decoder, is_family_language_model
 from .wrapping import Change, Method, wrap_flash, wrap_function
 
 
@@ -40,7 +40,24 @@ def changes() -> Iterator[Change]:
 
 
 def family_changes(spec: DecoderSpec) -> Iterator[Change]:
-    yield Change(spec.causal_lm, "create_masks_for_generate", staticmethod(_create_masks_for_generate))
+    for cls in spec.causal_lms:
+        stock = getattr(cls, "create_masks_for_generate", create_masks_for_generate)
+        ours = functools.partial(_create_masks_for_generate, spec, stock)
+        yield Change(cls, "create_masks_for_generate", staticmethod(ours))
+    if spec.rebuilds_cache:
+        yield wrap_flash(spec.causal_lm, "prepare_inputs_for_generation", _rebuild_in_place)
+
+
+def _rebuild_in_place(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Where stock drops its cache to read the whole text again, empty a `FlashCache` and keep it."""
+    inputs, cache = stock(**kwargs), kwargs.get(CACHE)
+    if cache is None or inputs.get(CACHE) is not None:
+        return inputs
+    inputs = stock(**kwargs | {"next_sequence_length": None})  # 5.17 would go on from the last token alone
+    if isinstance(cache, FlashCache):
+        cache.crop(-cache.get_seq_length())
+        inputs[CACHE] = cache
+    return inputs
 
 
 def _can_defer_stop(stock: Method, kwargs: dict[str, Any]) -> bool:
@@ -72,6 +89,8 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
     input_ids, cache, decoder, spec = kwargs["input_ids"], kwargs.get(CACHE), decoder_of(model), spec_of(model)
     assert spec is not None
     ensure_swapped(decoder, spec)
+    if spec.experts is not None:  # a config that was saved after training may ask for them, and `generate` returns none
+        kwargs.setdefault("output_router_logits", False)
     is_users = getattr(cache, "_is_user_defined", False)
     is_default = type(cache) is DynamicCache and not is_users and config.cache_implementation is None
     obstacle = decide(decoder, spec, FastPath.FLASH_CACHE)[FastPath.FLASH_CACHE] if is_default else None
@@ -97,7 +116,7 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
         kwargs |= left_padding.move_inputs(kwargs, prompt_width)
         lora_offsets = left_padding.moving_lora_offsets(model)
     chunk_columns = config.prefill_chunk_size
-    if past or left_padding or kwargs.get("inputs_embeds") is not None or has_dynamic_rope(model.config):
+    if past or left_padding or kwargs.get("inputs_embeds") is not None or has_dynamic_rope(decoder.config):
         config.prefill_chunk_size = None  # stock's chunks are wrong for each of these, in some release
 
     report_lost_graphs(decoder, obstacle or _why_call_has_no_graphs(model, loop, cache, config))
@@ -123,7 +142,7 @@ def _processors(model: PreTrainedModel, kwargs: dict[str, Any], prompt_width: in
     # Beside `inputs_embeds` the ids are not the prompt. Beside a cache they may be its last part only.
     mask = mask[:, -prompt_width:] if mask is not None and input_ids.shape[1] == prompt_width else None
     processors, config = kwargs["logits_processor"], kwargs["generation_config"]
-    return without_padding(processors, config, input_ids, mask, model.config.vocab_size)
+    return without_padding(processors, config, input_ids, mask, decoder_of(model).config.vocab_size)
 
 
 def _why_call_has_no_graphs(model: PreTrainedModel, loop: str, cache: Any, config: Any) -> Obstacle | None:
@@ -138,7 +157,7 @@ def _why_call_has_no_graphs(model: PreTrainedModel, loop: str, cache: Any, confi
         return Obstacle("it returns attentions or hidden states", "Ask for them in a forward pass over the result.")
     if loop == "_assisted_decoding":
         return Obstacle("it checks several guessed tokens a step", "Plain decoding is usually faster.")
-    if model.base_model is not decoder_of(model):
+    if has_compiled_decoder(model):
         return Obstacle("the decoder is compiled", "Generate without torch.compile.")
     return None
 
@@ -157,8 +176,8 @@ def _running(
     chunk_columns: int | None,
     width: int,
 ) -> Iterator[None]:
-    cache, config, decoder = kwargs.get(CACHE), kwargs["generation_config"], model.base_model
-    if not isinstance(cache, FlashCache) or decoder is not decoder_of(model):
+    cache, config, decoder = kwargs.get(CACHE), kwargs["generation_config"], decoder_of(model)
+    if not isinstance(cache, FlashCache) or has_compiled_decoder(model):
         yield
         return
     block_manager = cache.block_manager
@@ -168,7 +187,10 @@ def _running(
         runner.chunk_tokens, config.prefill_chunk_size = chunk_columns * rows, None
     final_columns = min(width + config.max_length - prompt_ids - 1, 2**62)  # NumPy takes no larger "unlimited"
     steps = "forward", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
-    runner.trusts_steps = not has_hooks(model) and all(_is_library_method(getattr(model, step)) for step in steps)
+    methods = model.base_model.forward, *(getattr(model, step) for step in steps)
+    runner.trusts_steps = not (has_hooks(model) or has_hooks(model.base_model)) and all(
+        map(_is_library_method, methods)
+    )
     callbacks = [*kwargs["logits_processor"], *kwargs["stopping_criteria"]]
     runs_only_library_code = (
         runner.trusts_steps and not has_hooks(model.get_output_embeddings()) and all(map(_is_stock_callback, callbacks))
@@ -213,6 +235,7 @@ def _never_compile(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]
     return False
 
 
-def _create_masks_for_generate(**kwargs: Any) -> Any:
+def _create_masks_for_generate(spec: DecoderSpec, stock: Method, /, **kwargs: Any) -> Any:
     """For a static cache stock cuts the mask to the cache's window, but the metadata needs all of it."""
-    return kwargs["attention_mask"] if is_flash(kwargs["config"]) else create_masks_for_generate(**kwargs)
+    config = kwargs["config"].get_text_config()
+    return kwargs["attention_mask"] if is_flash(config) and not spec.uncovered_option(config) else stock(**kwargs)

@@ -19,17 +19,20 @@ from ..layers.spec import DecoderSpec
 from ..ops.host_copy import upload
 from ..ops.loss import cross_entropy, head_cross_entropy, standing_for
 from ..runtime.support import FastPath, decide
-from .forward import HEAD_REQUEST, HeadRequest, describe_inputs
+from .forward import HEAD_REQUEST, HeadRequest, describe_inputs, wants_router_logits
 from .labels import drop_loss_terms, ignored_label, mask_labels, targets_of, term_count
-from .swapping import decoder_of, is_family_language_model
+from .swapping import decoder_of, has_flash_decoder, is_family_language_model
 from .wrapping import Change, Method, wrap, wrap_flash
 
 logger = logging.get_logger(__name__)
 
 
 def family_changes(spec: DecoderSpec) -> Iterator[Change]:
-    yield wrap_flash(spec.causal_lm, "forward", functools.partial(_language_model, spec))
-    yield wrap_flash(spec.sequence_classifier, "forward", _sequence_classifier)
+    for cls in spec.causal_lms:
+        yield wrap_flash(cls, "forward", functools.partial(_language_model, spec), has_flash_decoder)
+    for classifier in (spec.sequence_classifier, spec.multimodal and spec.multimodal.sequence_classifier):
+        if classifier:
+            yield wrap_flash(classifier, "forward", _sequence_classifier, has_flash_decoder)
 
 
 def trainer_changes(trainer: Any) -> Iterator[Change]:
@@ -51,13 +54,16 @@ def _fill_padding_for_pooling(outputs: ModelOutput, metadata: AttentionMetadata 
 
 
 def _language_model(spec: DecoderSpec, model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:
+    if spec.experts is not None and wants_router_logits(spec, model.config, kwargs):
+        _mask_for_the_router_loss(spec, model.config, kwargs)
     has_labels, keep = kwargs.get("labels") is not None, kwargs.get("logits_to_keep", 0)
     keeps_all = isinstance(keep, int) and keep == 0
     is_cached = kwargs.get(CACHE) is not None or is_continuous_batching(kwargs)
     if not has_labels and (is_cached or not keeps_all or kwargs.get("attention_mask") is None):
         return stock(**kwargs, **{HEAD_REQUEST: HeadRequest(keep=keep if isinstance(keep, int) else 0)})
 
-    decoder, metadata = decoder_of(model), describe_inputs(spec, model.config, kwargs)
+    decoder = decoder_of(model)
+    metadata = describe_inputs(spec, decoder.config, kwargs)
     if has_labels and metadata is not None and metadata.document_ids is not None:
         drop_loss_terms(metadata.document_ids, kwargs)
     # In eval mode, callers such as `Trainer.evaluate` read the logits beside the loss.
@@ -69,11 +75,29 @@ def _language_model(spec: DecoderSpec, model: PreTrainedModel, stock: Method, kw
         return stock(**kwargs)
     if not has_labels and (metadata is None or metadata.token_indices is None):
         return stock(**kwargs, **{HEAD_REQUEST: HeadRequest(metadata)})
-    return _run_own_head(model, stock, kwargs, metadata, wants_fused_loss and obstacle is None)
+    return _run_own_head(spec, model, stock, kwargs, metadata, wants_fused_loss and obstacle is None)
+
+
+def _mask_for_the_router_loss(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> None:
+    """Stock weighs each token by its value in the mask, so a mask that numbers documents hands those to offsets."""
+    mask = kwargs.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.dtype == torch.bool:
+        return
+    metadata = describe_inputs(spec, config, kwargs)
+    if metadata is None or metadata.is_traced:
+        return
+    kwargs["attention_mask"] = mask != 0
+    if metadata.is_numbered and metadata.cu_seqlens_q is not None:
+        kwargs["cu_seq_lens_q"] = kwargs["cu_seq_lens_k"] = metadata.cu_seqlens_q.cu_seqlens
 
 
 def _run_own_head(
-    model: PreTrainedModel, stock: Method, kwargs: dict[str, Any], metadata: AttentionMetadata | None, is_fused: bool
+    spec: DecoderSpec,
+    model: PreTrainedModel,
+    stock: Method,
+    kwargs: dict[str, Any],
+    metadata: AttentionMetadata | None,
+    is_fused: bool,
 ) -> Any:
     """Run the stock forward without labels and with only the real tokens in its head, and compute the loss."""
     return_dict, keep = kwargs.pop("return_dict", None), kwargs.get("logits_to_keep", 0)
@@ -86,6 +110,9 @@ def _run_own_head(
             outputs["hidden_states"] = (*outputs.get("hidden_states", ()), kept_columns(states, keep))
             states = states[:, :0].detach()
         outputs["last_hidden_state"] = states
+
+    def logits_of(states: Tensor) -> Tensor:
+        return spec.finish_logits(model.config, model.lm_head(states))
 
     changes = {"labels": None, "return_dict": True, HEAD_REQUEST: HeadRequest(metadata, finish=finish)}
     outputs = stock(**kwargs | changes | ({"logits_to_keep": 0} if is_fused else {}))
@@ -101,9 +128,11 @@ def _run_own_head(
         targets = targets_of(kwargs, scored.shape[:-1] if padded is None else (padded.batch_size, padded.query_length))
         targets = targets if padded is None else padded.unpad(targets)
         inputs = scored.flatten(0, -2), targets.flatten(), ignored_label(kwargs), settings_of(decoder_of(model)).backend
-        total = head_cross_entropy(model.lm_head, *inputs) if is_fused else cross_entropy(*inputs)
+        total = head_cross_entropy(logits_of, *inputs) if is_fused else cross_entropy(*inputs)
         count = term_count(kwargs)
         results["loss"] = total / (count.to(total.device) if isinstance(count, Tensor) else count)
+        if (router_loss := outputs.get("aux_loss")) is not None:
+            results["loss"] = results["loss"] + model.router_aux_loss_coef * router_loss.to(total.device)
     outputs = dataclasses.replace(outputs, **results)
     return outputs if (model.config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
 

@@ -17,33 +17,52 @@ def decoders(model: nn.Module) -> list[tuple[Decoder, DecoderSpec]]:
     return [(module, spec) for module, spec in found if spec is not None and isinstance(module, spec.decoder)]
 
 
+def _decoder_or_its_compiled_form(model: Any) -> Any:
+    base = model.base_model
+    return base._modules.get("language_model", base)
+
+
 def decoder_of(model: Any) -> Decoder:
-    """The decoder of a model with a head, also where it has been compiled by itself."""
-    return getattr(model.base_model, "_orig_mod", model.base_model)
+    """The decoder of a model with a head, also where it has been compiled by itself or sits beside a vision tower."""
+    held = _decoder_or_its_compiled_form(model)
+    compiled = held._modules.get("_orig_mod")
+    return held if compiled is None else compiled._modules.get("language_model", compiled)
+
+
+def has_compiled_decoder(model: Any) -> bool:
+    return "_orig_mod" in _decoder_or_its_compiled_form(model)._modules
+
+
+def has_flash_decoder(model: Any) -> bool:
+    """In a multimodal model the decoder has a config of its own, which may name another attention."""
+    return is_flash(decoder_of(model).config)
 
 
 def is_family_language_model(model: Any) -> bool:
-    return (spec := spec_of(model)) is not None and isinstance(model, spec.causal_lm)
+    """Whether it is a family's causal language model, with its decoder on flash attention."""
+    return (spec := spec_of(model)) is not None and isinstance(model, spec.causal_lms) and has_flash_decoder(model)
 
 
 def ensure_swapped(decoder: Decoder, spec: DecoderSpec) -> None:
     """The shared config may have been switched through another model, or a layer may have been replaced."""
-    if any(type(getattr(layer, "self_attn", None)) is spec.attention.stock_class for layer in decoder.layers):
+    wrong = spec.attention if spec.uncovered_option(decoder.config) else spec.attention.stock_class
+    if any(type(getattr(layer, "self_attn", None)) is wrong for layer in decoder.layers):
         sync_classes(decoder)
 
 
 def sync_classes(model: nn.Module) -> None:
     """Swap to the package's classes or back, and hand the decoder's settings down. A user's subclass stays as it is."""
     for decoder, spec in decoders(model):
-        for module, cls in itertools.product(decoder.modules(), (spec.attention, spec.norm, spec.mlp)):
+        uses_ours = is_flash(decoder.config) and not spec.uncovered_option(decoder.config)
+        for module, cls in itertools.product(decoder.modules(), spec.stand_ins):
             if not isinstance(module, cls.stock_class):
                 continue
-            old, new = (cls.stock_class, cls) if is_flash(decoder.config) else (cls, cls.stock_class)
+            old, new = (cls.stock_class, cls) if uses_ours else (cls, cls.stock_class)
             if type(module) is old:
                 change_class(module, new)
             for attribute in (SETTINGS_ATTRIBUTE, CONFIG_ATTRIBUTE):
                 module.__dict__.pop(attribute, None)
             if SETTINGS_ATTRIBUTE in decoder.__dict__:
                 module.__dict__[SETTINGS_ATTRIBUTE] = decoder.__dict__[SETTINGS_ATTRIBUTE]
-            if isinstance(module, (spec.norm, spec.mlp)):
+            if cls is not spec.attention and isinstance(module, cls):
                 module.__dict__[CONFIG_ATTRIBUTE] = decoder.config

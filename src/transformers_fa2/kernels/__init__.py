@@ -12,3 +12,8 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     centered: bool  # LayerNorm, and otherwise RMSNorm
+    unit_offset: bool = False  # the scale is `1 + weight`, as in Gemma
+
+
+# The fields of a `Norm` for a kernel that is to apply none.
+NO_NORM = None, None, 0.0, False, False

@@ -57,57 +57,85 @@ def _slope(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _elements(tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """A program owns `BLOCK` consecutive elements. Their count is worked out here, so that its alignment is known."""
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    return offsets, offsets < tokens.to(tl.int64) * SIZE
+def _elements(tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr, JOINED: tl.constexpr):
+    """The places of this program's `BLOCK` consecutive outputs, those of their inputs, and which of them exist.
+
+    Their count is worked out here, so that its alignment is known. `JOINED` inputs are halves of rows twice as long.
+    """
+    outputs = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inputs = outputs + outputs // SIZE * SIZE if JOINED else outputs
+    return outputs, inputs, outputs < tokens.to(tl.int64) * SIZE
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def activation_kernel(
-    X, Up, Out, tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr
+    X,
+    Up,
+    Out,
+    tokens,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    JOINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    offsets, mask = _elements(tokens, SIZE, BLOCK)
+    outputs, inputs, mask = _elements(tokens, SIZE, BLOCK, JOINED)
     pdl_wait(PDL)
-    x = activate(tl.load(X + offsets, mask=mask).to(tl.float32), ACTIVATION)
+    x = activate(tl.load(X + inputs, mask=mask).to(tl.float32), ACTIVATION)
     if Up is not None:
-        x *= tl.load(Up + offsets, mask=mask).to(tl.float32)
-    tl.store(Out + offsets, x.to(Out.dtype.element_ty), mask=mask)
+        x *= tl.load(Up + inputs, mask=mask).to(tl.float32)
+    tl.store(Out + outputs, x.to(Out.dtype.element_ty), mask=mask)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def activation_gradient_kernel(
-    X, Up, GradOut, GradX, GradUp, tokens, SIZE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr
+    X,
+    Up,
+    GradOut,
+    GradX,
+    GradUp,
+    tokens,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    JOINED: tl.constexpr,
 ):
-    offsets, mask = _elements(tokens, SIZE, BLOCK)
-    x = tl.load(X + offsets, mask=mask).to(tl.float32)
-    grad = tl.load(GradOut + offsets, mask=mask).to(tl.float32)
+    outputs, inputs, mask = _elements(tokens, SIZE, BLOCK, JOINED)
+    x = tl.load(X + inputs, mask=mask).to(tl.float32)
+    grad = tl.load(GradOut + outputs, mask=mask).to(tl.float32)
     if Up is not None:
-        up = tl.load(Up + offsets, mask=mask).to(tl.float32)
-        tl.store(GradUp + offsets, (grad * activate(x, ACTIVATION)).to(GradUp.dtype.element_ty), mask=mask)
+        up = tl.load(Up + inputs, mask=mask).to(tl.float32)
+        tl.store(GradUp + inputs, (grad * activate(x, ACTIVATION)).to(GradUp.dtype.element_ty), mask=mask)
         grad *= up
-    tl.store(GradX + offsets, (grad * _slope(x, ACTIVATION)).to(GradX.dtype.element_ty), mask=mask)
+    tl.store(GradX + inputs, (grad * _slope(x, ACTIVATION)).to(GradX.dtype.element_ty), mask=mask)
 
 
-def _grid(x: Tensor) -> tuple[int]:
-    return (cdiv(x.numel(), BLOCK),)
+def _grid(out: Tensor) -> tuple[int]:
+    return (cdiv(out.numel(), BLOCK),)
 
 
-def activation(name: str, x: Tensor, up: Tensor | None = None, *, overwrite: bool, pdl: bool = False) -> Tensor:
-    """`name(x) * up`, for two tensors of one shape. With `overwrite` it takes the place of a contiguous `x`."""
+def activation(
+    name: str, x: Tensor, up: Tensor | None = None, *, overwrite: bool, joined: bool = False, pdl: bool = False
+) -> Tensor:
+    """`name(x) * up`, for two tensors of one shape. A `joined` `x` holds both, as the halves of its last dimension.
+
+    With `overwrite` the result takes the place of an `x` that is contiguous and not joined.
+    """
     x, up = x.contiguous(), None if up is None else up.contiguous()
-    out, size = x if overwrite else torch.empty_like(x), x.shape[-1]
-    launch_with_pdl(activation_kernel, _grid(x), x, up, out, x.numel() // size, size, BLOCK, name, on=pdl)
+    if joined:
+        x, up = x.chunk(2, dim=-1)
+    out, size = x if overwrite and not joined else x.new_empty(x.shape), x.shape[-1]
+    launch_with_pdl(activation_kernel, _grid(x), x, up, out, x.numel() // size, size, BLOCK, name, joined, on=pdl)
     return out
 
 
 def activation_gradients(
-    name: str, x: Tensor, up: Tensor | None, grad_out: Tensor, *, overwrite: bool
+    name: str, x: Tensor, up: Tensor | None, grad_out: Tensor, *, overwrite: bool, joined: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """Of `x` and of `up`. With `overwrite` they take the places of those two."""
-    x, up, size = x.contiguous(), None if up is None else up.contiguous(), x.shape[-1]
+    x, up, size = x.contiguous(), None if up is None else up.contiguous(), grad_out.shape[-1]
     grads = (x, up) if overwrite else (torch.empty_like(x), None if up is None else torch.empty_like(up))
-    launch(
-        activation_gradient_kernel, _grid(x), x, up, grad_out.contiguous(), *grads, x.numel() // size, size, BLOCK, name
-    )
+    (x, up), (grad_x, grad_up) = (pair[0].chunk(2, dim=-1) if joined else pair for pair in ((x, up), grads))
+    tensors = x, up, grad_out.contiguous(), grad_x, grad_up
+    launch(activation_gradient_kernel, _grid(x), *tensors, x.numel() // size, size, BLOCK, name, joined)
     return grads

@@ -7,12 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..integers import cdiv, next_power_of_two
+from . import NO_NORM, Norm
+from .attention.block_utils import tile_width
 from .fp8.rounding import page_of, scale_for, to_codes
 from .launch import launch_with_pdl, pdl_wait, resolve
+from .norm import load_scale
 from .rotary import load_factors, partners_of
-
-# A LayerNorm's weight and bias.
-HeadNorm = tuple[Tensor, Tensor] | tuple[None, None]
 
 
 class Fp8Cache(NamedTuple):
@@ -24,19 +24,43 @@ class Fp8Cache(NamedTuple):
 
 
 @triton.jit
-def _rotated(heads, mask, Weight, Bias, eps, cos, sin, channels, partners, HEAD_DIM: tl.constexpr):
-    """`heads` holds a column of pointers, and `cos` and `sin` are from `load_factors`."""
-    x = tl.load(heads + channels, mask=mask, other=0.0).to(tl.float32)
-    partner = tl.load(heads + partners, mask=mask, other=0.0).to(tl.float32)
+def _normed(x, partner, token, heads, mask, partners, Weight, Bias, eps, HEAD_DIM: tl.constexpr, NORM: tl.constexpr):
+    """Normalise a column of heads, and the same with each channel's partner in its place.
+
+    `token` is the address of the token's first head and the stride between heads. `NORM` says how many heads are
+    normalised together, whether they are centered, and whether the weight has a unit offset.
+    """
+    SPAN: tl.constexpr = NORM[0]
+    channels, first_weight = tl.arange(0, x.shape[1])[None, :], 0 if SPAN == 1 else heads * HEAD_DIM
+    if SPAN == 1:
+        if NORM[1]:
+            mean = tl.sum(x, 1, keep_dims=True) / HEAD_DIM
+            x, partner = tl.where(mask, x - mean, 0.0), partner - mean
+        squares, is_weight = tl.sum(x * x, 1, keep_dims=True), channels < HEAD_DIM
+    else:
+        every_head = tl.arange(0, tile_width(SPAN))[:, None]
+        in_span = (every_head < SPAN) & (channels < HEAD_DIM)
+        spanned = tl.load(token[0] + every_head * token[1] + channels, mask=in_span, other=0.0).to(tl.float32)
+        squares, is_weight = tl.sum(spanned * spanned), mask
+    factor = tl.rsqrt(squares / (SPAN * HEAD_DIM) + eps)
+    x *= factor * load_scale(Weight + first_weight + channels, is_weight, NORM[2])
+    partner *= factor * load_scale(Weight + first_weight + partners, is_weight, NORM[2])
+    if Bias is not None:
+        x += tl.load(Bias + first_weight + channels, mask=is_weight)
+        partner += tl.load(Bias + first_weight + partners, mask=is_weight)
+    return x, partner
+
+
+@triton.jit
+def _rotated(token, heads, mask, Weight, Bias, eps, rotation, HEAD_DIM: tl.constexpr, NORM: tl.constexpr):
+    """Load, normalise and rotate a column of heads. `rotation` has the channels, their partners, cos and sin."""
+    channels, partners, cos, sin = rotation
+    starts = token[0] + heads * token[1]
+    x = tl.load(starts + channels, mask=mask, other=0.0).to(tl.float32)
+    partner = tl.load(starts + partners, mask=mask, other=0.0).to(tl.float32)
     if Weight is not None:
-        in_head = channels < HEAD_DIM
-        mean = tl.sum(x, 1, keep_dims=True) / HEAD_DIM
-        x = tl.where(in_head, x - mean, 0.0)
-        factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps)
-        x = x * factor * tl.load(Weight + channels, mask=in_head) + tl.load(Bias + channels, mask=in_head)
-        partner = (partner - mean) * factor * tl.load(Weight + partners, mask=in_head)
-        partner += tl.load(Bias + partners, mask=in_head)
-    return (x * cos + partner * sin).to(heads.dtype.element_ty)
+        x, partner = _normed(x, partner, token, heads, mask, partners, Weight, Bias, eps, HEAD_DIM, NORM)
+    return (x * cos + partner * sin).to(starts.dtype.element_ty)
 
 
 @triton.jit
@@ -70,6 +94,8 @@ def rotate_append_kernel(
     k_strides,
     v_strides,
     eps,
+    Q_NORM: tl.constexpr,
+    K_NORM: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -87,22 +113,26 @@ def rotate_append_kernel(
     blocks: tl.constexpr = (KV_HEADS + KV_BLOCK - 1) // KV_BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     first_head = tl.program_id(0) % blocks * KV_BLOCK
-    channels, partners = tl.arange(0, WIDTH)[None, :], partners_of(ROTARY_DIM, WIDTH)
+    channels = tl.arange(0, WIDTH)[None, :]
     slot = tl.load(Slots + token)
     stored_type: tl.constexpr = tl.float8e4nv if FP8_PAGE else K.dtype.element_ty
     k_pool, v_pool = resolve(KPool, stored_type), resolve(VPool, stored_type)
     pdl_wait(PDL)
-    cos, sin = load_factors(Cos + token * ROTARY_DIM, Sin + token * ROTARY_DIM, channels, partners, ROTARY_DIM)
+    if Cos is None:
+        partners, cos, sin = channels, 1.0, 0.0
+    else:
+        partners = partners_of(ROTARY_DIM, WIDTH)
+        cos, sin = load_factors(Cos + token * ROTARY_DIM, Sin + token * ROTARY_DIM, channels, partners, ROTARY_DIM)
 
     heads = first_head + tl.arange(0, KV_BLOCK)[:, None]
     mask = (heads < KV_HEADS) & (channels < HEAD_DIM)
     q_heads = first_head * GROUP + tl.arange(0, Q_BLOCK)[:, None]
     q_mask = (q_heads < tl.minimum(first_head + KV_BLOCK, KV_HEADS) * GROUP) & (channels < HEAD_DIM)
     v = tl.load(V + token * v_strides[0] + heads * v_strides[1] + channels, mask=mask)
-    keys = K + token * k_strides[0] + heads * k_strides[1]
-    queries = Q + token * q_strides[0] + q_heads * q_strides[1]
-    k = _rotated(keys, mask, KWeight, KBias, eps, cos, sin, channels, partners, HEAD_DIM)
-    q = _rotated(queries, q_mask, QWeight, QBias, eps, cos, sin, channels, partners, HEAD_DIM)
+    keys, queries = (K + token * k_strides[0], k_strides[1]), (Q + token * q_strides[0], q_strides[1])
+    rotation = channels, partners, cos, sin
+    k = _rotated(keys, heads, mask, KWeight, KBias, eps, rotation, HEAD_DIM, K_NORM)
+    q = _rotated(queries, q_heads, q_mask, QWeight, QBias, eps, rotation, HEAD_DIM, Q_NORM)
 
     tl.store(QOut + (token * KV_HEADS * GROUP + q_heads) * HEAD_DIM + channels, q, mask=q_mask)
     passed_on = (token * KV_HEADS + heads) * HEAD_DIM + channels
@@ -128,11 +158,15 @@ def rotate_append_kernel(
             tl.store(v_pool + stored, v, mask=mask)
 
 
+def can_fuse_norms(norms: tuple[Norm, Norm], head_dim: int) -> bool:
+    """Whether `rotate_append` takes these norms of queries and keys. Only an RMSNorm may span several heads."""
+    return norms[0].eps == norms[1].eps and all(len(norm.weight) == head_dim or not norm.centered for norm in norms)
+
+
 def rotate_append(
     states: tuple[Tensor, ...],
-    rotary: tuple[Tensor, Tensor],
-    norms: tuple[HeadNorm, HeadNorm],
-    eps: float,
+    rotary: tuple[Tensor, Tensor] | None,
+    norms: tuple[Norm, Norm] | None,
     pools: tuple[Tensor, Tensor],
     slots: Tensor,
     fp8: Fp8Cache,
@@ -141,7 +175,8 @@ def rotate_append(
 
     Args:
         states: q, k and v, each `(tokens, heads, head_dim)` with contiguous channels.
-        rotary: cos and sin, contiguous `(tokens, rotary_dim)`.
+        rotary: cos and sin, contiguous `(tokens, rotary_dim)`, or None for a layer without RoPE.
+        norms: Of q and of k. Each has a weight for one head, or for all heads, which it then normalises together.
         pools: For keys and for values, as `cache.pool` lays them out, or their addresses.
         slots: `(tokens,)` in int64, from the host.
     """
@@ -151,13 +186,16 @@ def rotate_append(
     kv_block = min(next_power_of_two(kv_heads), max(8 // next_power_of_two(group), 1))
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     v_out = v.new_empty(v.shape) if fp8.rounds else None
+    q_norm, k_norm = norms or (NO_NORM, NO_NORM)
+    forms = [(it.weight.shape[0] // head_dim, it.centered, it.unit_offset) for it in norms] if norms else [None, None]
+    rotary_dim = 0 if rotary is None else rotary[0].shape[1]
     launch_with_pdl(
         rotate_append_kernel,
         (tokens * cdiv(kv_heads, kv_block),),
         q,
-        *(k, v, q_out, k_out, v_out, *pools, slots, *rotary, *norms[0], *norms[1], *fp8.static),
+        *(k, v, q_out, k_out, v_out, *pools, slots, *(rotary or (None, None)), *q_norm[:2], *k_norm[:2], *fp8.static),
         *((tensor.stride(0) if tokens > 1 else 0, tensor.stride(1)) for tensor in states),
-        *(eps, kv_heads, group, head_dim, rotary[0].shape[1], next_power_of_two(head_dim), kv_block),
+        *(q_norm[2], *forms, kv_heads, group, head_dim, rotary_dim, next_power_of_two(head_dim), kv_block),
         *(next_power_of_two(kv_block * group), fp8.page_size),
         num_warps=2,
     )

@@ -15,11 +15,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..integers import cdiv, next_power_of_two
-from . import Norm
+from . import NO_NORM, Norm
 from .activation import activate
 from .configs import linear_tile
 from .fp8 import FAST_SUM_INPUTS
 from .launch import launch_with_pdl, pdl_wait
+from .norm import load_scale
 
 _FAST_SUM_INPUTS = tl.constexpr(FAST_SUM_INPUTS)
 
@@ -57,7 +58,8 @@ def _locate(Weights, Scales, Biases, SIZES: tl.constexpr, ROWS: tl.constexpr, GA
 
 
 @triton.jit
-def _stream(pointers, channels, INPUTS: tl.constexpr, COLUMNS: tl.constexpr):
+def stream_weights(pointers, channels, INPUTS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Load a tile of weights that will not be read again soon."""
     if INPUTS % COLUMNS == 0:
         tile = tl.load(pointers + channels, eviction_policy="evict_first")
     else:
@@ -81,6 +83,8 @@ def vector_kernel(
     NormWeight,
     Out,
     eps,
+    multiplier,
+    UNIT_OFFSET: tl.constexpr,
     SIZES: tl.constexpr,
     INPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -97,9 +101,9 @@ def vector_kernel(
     weight, scales, bias, rows, is_row, outputs = _locate(Weights, Scales, Biases, SIZES, ROWS, GATED)
     starts = rows.to(tl.int64)[:, None] * INPUTS
     channels = tl.arange(0, COLUMNS)[None, :]
-    w = _stream(weight + starts, channels, INPUTS, COLUMNS)
+    w = stream_weights(weight + starts, channels, INPUTS, COLUMNS)
     if GATED:
-        up_w = _stream(Weights[1] + starts, channels, INPUTS, COLUMNS)
+        up_w = stream_weights(Weights[1] + starts, channels, INPUTS, COLUMNS)
         up_scales, up_bias = _of_rows(Scales[1], rows, 1.0), _of_rows(Biases[1], rows, 0.0)
     pdl_wait(PDL)
     scale = 1.0 if XScales is None else tl.load(XScales)
@@ -109,14 +113,14 @@ def vector_kernel(
     squares = tl.zeros([1, COLUMNS // 8], tl.float32)
     for first in tl.static_range(0, INPUTS, COLUMNS):
         if first > 0:
-            w = _stream(weight + starts, first + channels, INPUTS, COLUMNS)
+            w = stream_weights(weight + starts, first + channels, INPUTS, COLUMNS)
             if GATED:
-                up_w = _stream(Weights[1] + starts, first + channels, INPUTS, COLUMNS)
+                up_w = stream_weights(Weights[1] + starts, first + channels, INPUTS, COLUMNS)
         is_input = (first + channels < INPUTS) | (INPUTS % COLUMNS == 0)
         x = tl.load(X + first + channels, mask=is_input, other=0.0).to(tl.float32)
         if NormWeight is not None:
             squares += _fold(x * x)
-            x *= tl.load(NormWeight + first + channels, mask=is_input, other=0.0).to(tl.float32)
+            x *= load_scale(NormWeight + first + channels, is_input, UNIT_OFFSET)
         sums += _fold(w.to(tl.float32) * x)
         if GATED:
             up_sums += _fold(up_w.to(tl.float32) * x)
@@ -127,7 +131,7 @@ def vector_kernel(
     if GATED:
         y *= tl.sum(up_sums, 1) * scale * up_scales + up_bias
     if ADD:
-        y += tl.load(Out + outputs, mask=is_row).to(tl.float32)
+        y = y * multiplier + tl.load(Out + outputs, mask=is_row).to(tl.float32)
     tl.store(Out + outputs, y.to(Out.dtype.element_ty), mask=is_row)
 
 
@@ -140,6 +144,7 @@ def matrix_kernel(
     Biases,
     Out,
     tokens,
+    multiplier,
     OUTPUTS: tl.constexpr,
     SIZES: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -164,10 +169,10 @@ def matrix_kernel(
         channels = first + tl.arange(0, COLUMNS)[None, :]
         is_input = (token < tokens)[:, None] & ((channels < INPUTS) | (INPUTS % COLUMNS == 0))
         x = tl.load(X + token[:, None] * INPUTS + channels, mask=is_input, other=0.0)
-        sums = tl.dot(_stream(weight + starts, channels, INPUTS, COLUMNS), x.T, sums, max_num_imprecise_acc=RUN)
+        sums = tl.dot(stream_weights(weight + starts, channels, INPUTS, COLUMNS), x.T, sums, max_num_imprecise_acc=RUN)
         if GATED:
             up_sums = tl.dot(
-                _stream(Weights[1] + starts, channels, INPUTS, COLUMNS), x.T, up_sums, max_num_imprecise_acc=RUN
+                stream_weights(Weights[1] + starts, channels, INPUTS, COLUMNS), x.T, up_sums, max_num_imprecise_acc=RUN
             )
 
     x_scales = _of_rows(XScales, tl.minimum(token, tokens - 1), 1.0)[None, :]
@@ -177,7 +182,7 @@ def matrix_kernel(
     pointers = Out + token[None, :] * OUTPUTS + outputs[:, None]
     mask = is_row[:, None] & (token < tokens)[None, :]
     if ADD:
-        y += tl.load(pointers, mask=mask).to(tl.float32)
+        y = y * multiplier + tl.load(pointers, mask=mask).to(tl.float32)
     tl.store(pointers, y.to(Out.dtype.element_ty), mask=mask)
 
 
@@ -196,6 +201,7 @@ def streamed_linear(
     *,
     activation: str | None = None,
     add_to: Tensor | None = None,
+    multiplier: float = 1.0,
     rms_norm: Norm | None = None,
     scales: Scales | None = None,
 ) -> Tensor:
@@ -204,7 +210,7 @@ def streamed_linear(
     Args:
         weights: Contiguous `(outputs, inputs)` matrices. Either all have a bias or none has.
         activation: With two matrices, the first one gates the second.
-        add_to: A contiguous tensor that receives the output in place, added to its content.
+        add_to: A contiguous tensor that receives the output in place: times `multiplier`, and added to its content.
         rms_norm: A norm of the input, for a single 16-bit token only.
     """
     x = x.contiguous()
@@ -224,8 +230,10 @@ def streamed_linear(
         "num_stages": tile.stages,
     }
     if tokens == 1:
-        norm_weight, eps = (None, 0.0) if rms_norm is None else (rms_norm.weight, rms_norm.eps)
-        launch_with_pdl(vector_kernel, grid, *operands, norm_weight, out, eps, *shape, **options)
+        norm_weight, _, eps, _, unit_offset = rms_norm or NO_NORM
+        launch_with_pdl(
+            vector_kernel, grid, *operands, norm_weight, out, eps, multiplier, unit_offset, *shape, **options
+        )
     else:
         assert rms_norm is None
         launch_with_pdl(
@@ -234,6 +242,7 @@ def streamed_linear(
             *operands,
             out,
             tokens,
+            multiplier,
             sum(sizes),
             *shape,
             max(next_power_of_two(tokens), 16),

@@ -29,6 +29,13 @@ def standardized(x, mask, eps, SIZE: tl.constexpr, CENTERED: tl.constexpr):
 
 
 @triton.jit
+def load_scale(weights, mask, UNIT_OFFSET: tl.constexpr):
+    """What a norm with these weights multiplies by, in fp32."""
+    scale = tl.load(weights, mask=mask, other=0.0).to(tl.float32)
+    return scale + 1.0 if UNIT_OFFSET else scale
+
+
+@triton.jit
 def _tile(tile, rows, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr):
     row, channels = tile * ROWS + tl.arange(0, ROWS)[:, None].to(tl.int64), tl.arange(0, WIDTH)[None, :]
     return row * SIZE + channels, (row < rows) & (channels < SIZE)
@@ -46,16 +53,21 @@ def norm_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     CENTERED: tl.constexpr,
+    UNIT_OFFSET: tl.constexpr,
+    ADD: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """A program owns `ROWS` rows."""
     offsets, mask = _tile(tl.program_id(0).to(tl.int64), rows, SIZE, WIDTH, ROWS)
     channels = tl.arange(0, WIDTH)[None, :]
-    weight = tl.load(Weight + channels, mask=channels < SIZE)
+    scale = load_scale(Weight + channels, channels < SIZE, UNIT_OFFSET)
     bias = 0.0 if Bias is None else tl.load(Bias + channels, mask=channels < SIZE)
     pdl_wait(PDL)
-    x, _ = standardized(tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32), mask, eps, SIZE, CENTERED)
-    tl.store(Out + offsets, (x * weight.to(tl.float32) + bias).to(Out.dtype.element_ty), mask=mask)
+    x = tl.load(X + offsets, mask=mask, other=0.0).to(tl.float32)
+    if ADD:
+        bias += tl.load(Out + offsets, mask=mask).to(tl.float32)
+    x, _ = standardized(x, mask, eps, SIZE, CENTERED)
+    tl.store(Out + offsets, (x * scale + bias).to(Out.dtype.element_ty), mask=mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -72,10 +84,11 @@ def norm_gradient_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     CENTERED: tl.constexpr,
+    UNIT_OFFSET: tl.constexpr,
 ):
     """The programs take tiles of `ROWS` rows in turn. Each sums its share of the parameters' gradients by itself."""
     channels = tl.arange(0, WIDTH)[None, :]
-    weight = tl.load(Weight + channels, mask=channels < SIZE, other=0.0)
+    scale = load_scale(Weight + channels, channels < SIZE, UNIT_OFFSET)
     weight_sums, bias_sums = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
     for tile in range(tl.program_id(0).to(tl.int64), tl.cdiv(rows, ROWS), tl.num_programs(0)):
         offsets, mask = _tile(tile, rows, SIZE, WIDTH, ROWS)
@@ -84,7 +97,7 @@ def norm_gradient_kernel(
         x, factor = standardized(x, mask, eps, SIZE, CENTERED)
         weight_sums += tl.where(mask, grad * x, 0.0)
         bias_sums += grad
-        grad *= weight.to(tl.float32)
+        grad *= scale
         shift = _mean(grad, SIZE) if CENTERED else 0.0
         grad = (grad - shift - x * _mean(grad * x, SIZE)) * factor
         tl.store(GradX + offsets, grad.to(GradX.dtype.element_ty), mask=mask)
@@ -107,13 +120,14 @@ def _tiling(x: Tensor) -> tuple[int, int, int, int]:
     return x.numel() // size, size, width, max(LEAST_TILE // width, 1)
 
 
-def normalize(x: Tensor, norm: Norm, dtype: torch.dtype, *, pdl: bool = False) -> Tensor:
+def normalize(x: Tensor, norm: Norm, dtype: torch.dtype, *, pdl: bool = False, add_to: Tensor | None = None) -> Tensor:
+    """With `add_to`, a contiguous tensor of the same shape, the result is added to that in place."""
     x = x.contiguous()
     rows, size, width, tile_rows = _tiling(x)
-    out = torch.empty_like(x, dtype=dtype)
+    out = torch.empty_like(x, dtype=dtype) if add_to is None else add_to
     launch_with_pdl(
         *(norm_kernel, (cdiv(rows, tile_rows),), x, norm.weight, norm.bias, out, rows, norm.eps),
-        *(size, width, tile_rows, norm.centered),
+        *(size, width, tile_rows, norm.centered, norm.unit_offset, add_to is not None),
         on=pdl,
         num_warps=warps_for(width * tile_rows),
     )
@@ -134,7 +148,7 @@ def norm_gradients(x: Tensor, norm: Norm, grad_out: Tensor, needed: tuple[bool, 
         (programs,),
         x,
         *(norm.weight, grad_out.contiguous(), grad_x, *sums, rows, norm.eps),
-        *(size, width, tile_rows, norm.centered),
+        *(size, width, tile_rows, norm.centered, norm.unit_offset),
         num_warps=warps,
     )
     return [grad_x, *(None if shares is None else shares.sum(0) for shares in sums)]

@@ -67,6 +67,15 @@ class FlashAttention2(StandIn):
         return self.attention_dropout  # type: ignore[return-value]
 
     @property
+    def softcap(self) -> float | None:
+        """The soft cap on the scores."""
+        return None
+
+    @property
+    def has_rope(self) -> bool:
+        return True
+
+    @property
     def kv_heads(self) -> int:
         """Taken from the weight, since pruning may give each layer its own number and not update `out_features`."""
         linear = getattr(self, self.spec.qkv_projections[-1])
@@ -86,17 +95,21 @@ class FlashAttention2(StandIn):
         if not (norms := self.qk_norms):
             return query, key
         pairs = zip(norms, (query, key), strict=True)
+        if self.spec.qk_norms_span_heads:
+            return tuple(norm(x.flatten(-2)).view(x.shape) for norm, x in pairs)
         return tuple(norm(x.to(norm.weight.dtype) if isinstance(norm, nn.LayerNorm) else x) for norm, x in pairs)
 
     def fast_forward(self, *args: Any, **kwargs: Any) -> AttentionOutput | None:
         if not (self.may_stand_in() and has_stock_rope(self.stock_class)):
             return None
         kwargs = as_keywords(self._parameter_names, args, kwargs)
-        hidden_states, rotary = kwargs.pop("hidden_states"), kwargs.pop("position_embeddings")
+        hidden_states, rotary = kwargs.pop("hidden_states"), kwargs.pop("position_embeddings", None)
         backend = settings_of(self).backend
         projected = (call_linear(getattr(self, name), hidden_states, backend) for name in self.spec.qkv_projections)
         query, key, value = self.split_heads(*projected)
-        query, key = apply_rotary(self.normalize_heads(query, key), rotary[0], rotary[1], backend)
+        query, key = self.normalize_heads(query, key)
+        if self.has_rope:
+            query, key = apply_rotary((query, key), rotary[0], rotary[1], backend)
         if not query.dtype == key.dtype == value.dtype:  # before a cache stores them
             query, key, value = cast_states(self, query, key, value)
         if scales := fp8_cache_scales(self):  # with any cache or none, so that no result depends on the chunks
@@ -108,19 +121,25 @@ class FlashAttention2(StandIn):
         attention_function = ALL_ATTENTION_FUNCTIONS[self.config._attn_implementation_internal]
         states, mask = (tensor.transpose(1, 2) for tensor in (query, key, value)), kwargs.pop("attention_mask", None)
         kwargs |= {"scaling": self.scaling, "dropout": self.dropout_p if self.training else 0.0}
-        output, weights = attention_function(
-            self, *states, mask, sliding_window=self.spec.sliding_window(self.config), **kwargs
-        )
+        if self.softcap is not None:
+            kwargs["softcap"] = self.softcap
+        output, weights = attention_function(self, *states, mask, sliding_window=self._window(mask), **kwargs)
         if output.dtype != hidden_states.dtype and not torch.is_autocast_enabled(output.device.type):
             output = output.to(hidden_states.dtype)
         return call_linear(getattr(self, self.spec.output_projection), output.flatten(-2), backend), weights
+
+    def _window(self, mask: Tensor | None) -> int | None:
+        """As in eager attention the mask decides, where there is one."""
+        if isinstance(mask, LayerMask):
+            return mask.sliding_window
+        return self.spec.sliding_window(self.config, self.layer_idx)
 
     def _update_cache(self, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
         """Take the cache out of `kwargs`, and return the keys and values to attend to."""
         mask = kwargs.get("attention_mask")
         if not (isinstance(mask, LayerMask) or is_explicit(mask) or is_continuous_batching(kwargs)):
             # The layer has been called by itself, and attention would not know how much of the cache is written.
-            window, is_causal = self.spec.sliding_window(self.config), kwargs["is_causal"]
+            window, is_causal = self._window(mask), kwargs["is_causal"]
             described = describe_forward(key, kwargs, window_sides(window, is_causal)[0], self.layer_idx)
             mask = kwargs["attention_mask"] = layer_mask(described, window, is_causal, key.device)
         cache, metadata = kwargs.pop(CACHE), mask.metadata if isinstance(mask, LayerMask) else None

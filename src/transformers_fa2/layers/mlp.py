@@ -40,9 +40,13 @@ class FusedMLP(StandIn):
         projections = [getattr(self, projection) for projection in spec.mlp_inputs]
         is_unseen = not find_user_code(entry for projection in projections for entry in projection.named_modules())
         gate, *up = (call_linear(projection, x, backend) for projection in projections)
-        if all((it.shape, it.dtype) == (gate.shape, gate.dtype) for it in up) and can_fuse(backend, gate, *up):
-            output = fused_activation(name, gate, *up, consume=is_unseen and all(it is not x for it in (gate, *up)))
+        joined = spec.joins_gate_and_up
+        fits = gate.shape[-1] % 2 == 0 if joined else all((it.shape, it.dtype) == (gate.shape, gate.dtype) for it in up)
+        if fits and can_fuse(backend, gate, *up):
+            consume = is_unseen and all(it is not x for it in (gate, *up))
+            output = fused_activation(name, gate, *up, joined=joined, consume=consume)
         else:
+            gate, *up = gate.chunk(2, dim=-1) if joined else (gate, *up)
             output = activation(gate) * up[0] if up else activation(gate)
         del gate, up
         return call_linear(getattr(self, spec.mlp_output), output, backend)

@@ -43,6 +43,25 @@ class FusedRMSNorm(FusedNorm):
         return torch.promote_types(x.dtype, self.weight.dtype)
 
 
+class FusedOlmoRMSNorm(FusedRMSNorm):
+    """For a norm of OLMo's form, which rounds to the input's type last."""
+
+    def output_dtype(self, x: Tensor) -> torch.dtype:
+        return x.dtype
+
+
+class FusedGemmaRMSNorm(FusedNorm):
+    """For a norm of Gemma's form, which multiplies by `1 + weight` in fp32."""
+
+    eps: float
+
+    def as_norm(self) -> Norm:
+        return Norm(self.weight, None, float(self.eps), centered=False, unit_offset=True)
+
+    def output_dtype(self, x: Tensor) -> torch.dtype:
+        return x.dtype
+
+
 class LayerNorm(FusedNorm, nn.LayerNorm):
     """`nn.LayerNorm` on the package's kernels."""
 

@@ -30,7 +30,9 @@ _PLAIN_CLASSES = frozenset(
     }
 )
 _COMPILED = "torch._dynamo.eval_frame", "OptimizedModule"
-_PLAIN_CLASS_NAMES = frozenset({("peft.tuners.lora.layer", "Linear"), _COMPILED})
+_PLAIN_CLASS_NAMES = frozenset(
+    {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.layer", "ParamWrapper"), _COMPILED}
+)
 LIBRARIES = frozenset(
     {"accelerate", "bitsandbytes", "kernels", "peft", "torch", "transformers", "transformers_fa2", "trl"}
 )

@@ -11,20 +11,20 @@ from .fusing import check_first_order
 
 def fused_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
     """Over the last dimension, with a result in `dtype`. Only the input is kept for the backward pass."""
-    weight, bias, eps, centered = norm
-    return _Norm.apply(x, weight.contiguous(), None if bias is None else bias.contiguous(), eps, centered, dtype)
+    weight, bias, *settings = norm
+    return _Norm.apply(x, weight.contiguous(), None if bias is None else bias.contiguous(), settings, dtype)
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool, dtype: torch.dtype
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, settings: list[Any], dtype: torch.dtype
     ) -> Tensor:
         from ..kernels.norm import normalize
 
         ctx.save_for_backward(x, weight)
-        ctx.settings = eps, centered
-        return normalize(x, Norm(weight, bias, eps, centered), dtype)
+        ctx.settings = settings
+        return normalize(x, Norm(weight, bias, *settings), dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -33,4 +33,4 @@ class _Norm(torch.autograd.Function):
         check_first_order()
         x, weight = ctx.saved_tensors
         grads = norm_gradients(x, Norm(weight, None, *ctx.settings), grad_out, ctx.needs_input_grad[1:3])
-        return *grads, None, None, None
+        return *grads, None, None

@@ -6,7 +6,7 @@ Triton. The kernels check no shape, so callers must.
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,11 @@ class Linear(NamedTuple):
     bias: Tensor | None
     weight_scale: Tensor | None = None
     input_scale: Tensor | None = None
+
+    def halves(self) -> list["Linear"]:
+        """The two layers that give the halves of this one's output, as views."""
+        parts = ((None, None) if tensor is None else tensor.chunk(2) for tensor in self[:3])
+        return [Linear(*half, self.input_scale) for half in zip(*parts, strict=True)]  # type: ignore[call-arg]
 
 
 class Input(NamedTuple):
@@ -66,13 +71,13 @@ def project_and_activate(linears: Sequence[Linear], source: Input, activation: s
     return Input(gate, None, activation, *up)
 
 
-def project_and_add(linear: Linear, source: Input, residual: Tensor) -> None:
-    """Add the linear's output to `residual` in place."""
+def project_and_add(linear: Linear, source: Input, residual: Tensor, multiplier: float) -> None:
+    """Add the linear's output, times `multiplier`, to `residual` in place."""
     weight, bias, weight_scale, input_scale = linear
     if _streams([linear], source):
-        _stream([linear], source, add_to=residual)
+        _stream([linear], source, add_to=residual, multiplier=multiplier)
     elif weight_scale is None and bias is None:
-        residual.addmm_(source.evaluate(), weight.T)
+        residual.addmm_(source.evaluate(), weight.T, alpha=multiplier)
     elif (
         weight_scale is not None
         and residual.shape[0] <= MAX_UNSCALED_TOKENS
@@ -80,9 +85,17 @@ def project_and_add(linear: Linear, source: Input, residual: Tensor) -> None:
     ):
         (values, scales), one = source.quantize(input_scale), _one(residual.device)
         sums = torch._scaled_mm(values, weight.T, one, one, out_dtype=torch.float32)
-        add_scaled(residual, sums, scales, weight_scale, bias)
+        add_scaled(residual, sums, scales, weight_scale, bias, multiplier)
     else:
-        residual.add_(_multiply([linear], source)[0])
+        residual.add_(_multiply([linear], source)[0], alpha=multiplier)
+
+
+def add_to_residual(source: Input, residual: Tensor, multiplier: float) -> None:
+    """Add the input, times `multiplier`, to `residual` in place."""
+    if source.norm is not None and multiplier == 1 and source.x.shape == residual.shape:
+        normalize(source.x, source.norm, residual.dtype, pdl=True, add_to=residual)
+    else:
+        residual.add_(source.evaluate(), alpha=multiplier)
 
 
 def _multiply(linears: Sequence[Linear], source: Input) -> list[Tensor]:
@@ -99,9 +112,8 @@ def _streams(linears: Sequence[Linear], source: Input) -> bool:
     return have_alike_biases and streams_weights(source.x.device, source.x.shape[0], sizes, is_fp8)
 
 
-def _stream(
-    linears: Sequence[Linear], source: Input, activation: str | None = None, add_to: Tensor | None = None
-) -> Tensor:
+def _stream(linears: Sequence[Linear], source: Input, **epilogue: Any) -> Tensor:
+    """`epilogue` holds the options of `streamed_linear` that concern its output."""
     weights, biases, weight_scales, input_scales = zip(*linears, strict=True)
     scales = rms_norm = None
     if weight_scales[0] is not None:
@@ -111,7 +123,7 @@ def _stream(
         x, rms_norm = source.x, source.norm
     else:
         x = source.evaluate()
-    return streamed_linear(x, weights, biases, activation=activation, add_to=add_to, rms_norm=rms_norm, scales=scales)
+    return streamed_linear(x, weights, biases, rms_norm=rms_norm, scales=scales, **epilogue)
 
 
 @functools.cache

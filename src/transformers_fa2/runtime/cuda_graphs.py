@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..cache import CacheStep, KernelTables
+from ..cache import BlockManager, CacheStep, KernelTables
 from ..integers import cdiv, next_power_of_two
 from ..ops.graph_capture import Arena, CapturedGraph
 from .graph_key import GRAPHS_ATTRIBUTE, GraphKey
@@ -29,9 +29,9 @@ def bucket(rows: int) -> int:
 class DecodeGraph:
     """A decode step at one batch size: the buffers that it reads, and its kernels once they have been captured."""
 
-    def __init__(self, rows: int, layers: int, inputs: tuple[Tensor, ...]) -> None:
+    def __init__(self, cache: BlockManager, rows: int, inputs: tuple[Tensor, ...]) -> None:
         with torch.inference_mode(False):  # tensors from inference mode could not be written outside it
-            self.tables = KernelTables(layers, rows, rows, inputs[0].device)
+            self.tables = KernelTables(cache, rows, rows, inputs[0].device)
             self.inputs = tuple(like.new_zeros(rows, *like.shape[1:]) for like in inputs)
         self.captured: CapturedGraph | None = None
         self.facts: list[Any] = []  # of the `GraphKey` that it was captured under

@@ -1,6 +1,7 @@
 """Runs flat tokens over a `FlashCache` without gradients: on stock's layers, on the fused decoder, or as a graph."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,6 +54,13 @@ def chunks(counts: Counts, limit: int | None) -> Iterator[Counts]:
         start = end
 
 
+def _settings_of_the_step(decoder: Decoder, spec: DecoderSpec, cache: BlockManager) -> tuple[Any, ...]:
+    """What a graph bakes in from the decoder itself, its config and the cache, none of which a `GraphKey` holds."""
+    multiplier = spec.embedding_multiplier and getattr(decoder, spec.embedding_multiplier)
+    layer_types = tuple(decoder.config.layer_types) if spec.rope_by_layer_type else None
+    return multiplier, layer_types, tuple(group.index for group in cache.group_of)
+
+
 class ModelRunner:
     """Serves one `generate` call, or one lone forward pass, over one cache.
 
@@ -81,13 +89,14 @@ class ModelRunner:
             raise ValueError(
                 f"The cache has {len(cache.pools)} layers, but the model has {decoder.config.num_hidden_layers}."
             )
-        if obstacle := why_layers_do_not_fit_a_cache(decoder):
+        if obstacle := why_layers_do_not_fit_a_cache(decoder, self.spec):
             raise ValueError(f"This model cannot use a FlashCache, because {obstacle.reason}. {obstacle.remedy}")
         self._attentions = attention_modules(decoder)
         cache.expect({module.layer_idx: fp8_cache_scales(module) for module in self._attentions})
         self.obstacles = decide(decoder, self.spec, *RUNNER_PATHS, cache_dtype=cache.stored_dtype)
         self._turn_off(FastPath.CUDA_GRAPHS, self.obstacles[FastPath.CUDA_GRAPHS])
         self._has_dynamic_rope = has_dynamic_rope(decoder.config)
+        self._settings_of_the_step = _settings_of_the_step(decoder, self.spec, cache)
         self._most_kv_heads: int | None = None  # known once the layers have their pages
         self._graph_key: GraphKey | None = None
 
@@ -168,7 +177,8 @@ class ModelRunner:
         assert step is not None
         if self.obstacles[FastPath.FUSED_DECODER]:
             embeds = tokens if tokens.is_floating_point() else self.decoder.embed_tokens(tokens)
-            mask = LayerMask.of(metadata, self.spec.sliding_window(self.decoder.config), tokens.device)
+            spec, config = self.spec, self.decoder.config
+            mask = spec.masks(config, lambda it: LayerMask.of(metadata, spec.sliding_window(config, it), tokens.device))
             inputs = {"inputs_embeds": embeds[None], "position_ids": positions[None, : len(tokens)]}
             # Without gradients, autograd's tracking of views is of no use, and it is a tenth of a small model's step.
             with torch._C._AutoDispatchBelowADInplaceOrView():
@@ -177,18 +187,20 @@ class ModelRunner:
         if self._most_kv_heads is None or not self.cache.before.columns:
             self._allocate_pages()
         rows = len(step.counts)
-        is_decode_step = self.cache.before.columns and len(step.slot_mapping) == rows == np.count_nonzero(step.counts)
+        is_decode_step = self.cache.before.columns and step.num_tokens == rows == np.count_nonzero(step.counts)
         if is_decode_step and self._will_replay(rows) and self._current_key().obstacle is None:
             return self._replay(step, tokens, positions)
-        tables = KernelTables(len(self.cache.pools), rows, len(tokens), tokens.device)
+        tables = KernelTables(self.cache, rows, len(tokens), tokens.device)
         tables.load(step)
         return self._fused(step, tables, self._splits(step, rows, tokens.device))(*self._embed(tokens, positions))
 
-    def _embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The embeddings, cos and sin, each with a row for each token. A last position may belong to no token."""
+    def _embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+        """The embeddings and the rotary tables, with a row for each token. A last position may belong to no token."""
         embeds = tokens if tokens.is_floating_point() else self.decoder.embed_tokens(tokens)
-        cos, sin = (table[0, : len(embeds)] for table in self.decoder.rotary_emb(embeds, positions[None]))
-        return embeds, cos, sin
+        tables: list[Tensor] = []
+        for layer_type in self.spec.rope_layer_types(self.decoder.config):
+            tables += self.decoder.rotary_emb(embeds, positions[None], *filter(None, [layer_type]))
+        return embeds, *(table[0, : len(embeds)] for table in tables)
 
     def _fused(self, step: CacheStep, tables: KernelTables, splits: int) -> Callable[..., Tensor]:
         from .fused_decoder import FusedDecoder
@@ -206,21 +218,22 @@ class ModelRunner:
         from ..ops.kvcache.fused import count_splits
 
         assert self._most_kv_heads is not None
-        left = self.cache.window_left
-        lengths = step.past_lengths if left < 0 else np.minimum(step.past_lengths, left)
+        windows = self.cache.windows
+        lengths = step.past_lengths if -1 in windows else np.minimum(step.past_lengths, max(windows))
         return count_splits(device, rows * self._most_kv_heads, lengths, self.cache.is_fp8)
 
     def _replay(self, step: CacheStep, tokens: Tensor, positions: Tensor) -> Tensor:
         """Replay the graph for this step. Without one, run the step from Python, and capture it for the next time."""
         # Dynamic RoPE chooses its frequencies on the host, so it stays outside the graph.
         inputs = self._embed(tokens, positions) if self._has_dynamic_rope else (tokens, positions)
-        rows, layers, device, key = len(step.counts), len(self.cache.pools), tokens.device, self._current_key()
+        rows, cache, device, key = len(step.counts), self.cache, tokens.device, self._current_key()
         size = bucket(rows)
         splits = self._splits(step, size, device)
-        shape = size, layers, self.cache.window_left, self.cache.is_fp8, splits, *(tensor.dtype for tensor in inputs)
+        dtypes = (tensor.dtype for tensor in inputs)
+        shape = size, self._settings_of_the_step, cache.windows, cache.is_fp8, splits, *dtypes
         graphs = graphs_of(self.decoder)
         with graphs.turn(device):
-            graph = graphs.get(key, shape) or DecodeGraph(size, layers, inputs)
+            graph = graphs.get(key, shape) or DecodeGraph(cache, size, inputs)
             graph.load(step, inputs)
             hidden = None if graph.captured is None else graph.captured.replay()[:rows].clone()
             if self._checks_after_launch and not key.is_current():

@@ -13,7 +13,8 @@ from transformers.utils import logging
 from ..attention.function import attention_dtype, is_attention_replaced
 from ..attention.settings import has_dynamic_rope, settings_of
 from ..layers.attention import fp8_cache_scales, has_stock_rope
-from ..layers.spec import Decoder, DecoderSpec
+from ..layers.experts import as_experts
+from ..layers.spec import Decoder, DecoderSpec, Window
 from ..layers.user_code import (
     RESTORE_THE_CODE,
     Obstacle,
@@ -78,7 +79,7 @@ def decide(
                 # Stock's layers would give each chunk its own frequencies.
                 decision[FastPath.CHUNKED_PREFILL] = obstacle
         else:
-            obstacle = decision[FastPath.FUSED_DECODER] or _why_no_graphs(decoder, modules)
+            obstacle = decision[FastPath.FUSED_DECODER] or _why_no_graphs(decoder, spec, modules)
         decision[path] = obstacle
     return decision
 
@@ -101,20 +102,26 @@ def attention_modules(decoder: Decoder) -> list[Any]:
     return [module for layer in layers if hasattr(module := getattr(layer, "self_attn", None), "layer_idx")]
 
 
-def why_layers_do_not_fit_a_cache(decoder: Decoder) -> Obstacle | None:
+def why_layers_do_not_fit_a_cache(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
     """Deleting or repeating layers can leave them without a place of their own in a cache of the config's size."""
     indices, count = [module.layer_idx for module in attention_modules(decoder)], decoder.config.num_hidden_layers
-    if len(set(indices).intersection(range(count))) == len(indices):
-        return None
-    return Obstacle(
-        f"the layers' layer_idx are {indices}, and not distinct numbers below num_hidden_layers={count}",
-        "Number each layer's self_attn.layer_idx from 0.",
-    )
+    remedy = "Number each layer's self_attn.layer_idx from 0."
+    if len(set(indices).intersection(range(count))) != len(indices):
+        return Obstacle(
+            f"the layers' layer_idx are {indices}, and not distinct numbers below num_hidden_layers={count}", remedy
+        )
+    if spec.window is Window.BY_LAYER_TYPE:  # stock's loop goes by a layer's place, and a cache by its number
+        layer_types = decoder.config.layer_types
+        if [layer_types[index] for index in indices] != list(layer_types[: len(indices)]):
+            return Obstacle(f"the layers' layer_idx are {indices}, which do not match the config's layer_types", remedy)
+    return None
 
 
 def _why_code_is_replaced(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
     """Only our attention class, our function and our mask know of flat tokens and of pages."""
     stock = spec.attention.stock_class
+    if option := spec.uncovered_option(decoder.config):
+        return Obstacle(f"the config sets {option}, which only stock's layers implement")
     if is_attention_replaced():
         return Obstacle("another attention function has been installed", RESTORE_THE_CODE)
     if not (has_library_forward(stock) and has_stock_rope(stock)):
@@ -144,9 +151,13 @@ def _why_stock_head(decoder: Decoder, spec: DecoderSpec, head: Any) -> Obstacle 
     """Why the head must see `(batch, length)`, and feed the model's `loss_function`."""
     if settings_of(decoder).keep_padding:
         return Obstacle("keep_padding=True")
-    if not (is_library_code(spec.causal_lm.forward) and is_library_code(type(decoder).forward)):
+    if spec.uncovered_option(decoder.config):
+        return _why_code_is_replaced(decoder, spec)
+    around = (spec.multimodal.model,) if spec.multimodal else ()
+    if not all(is_library_code(cls.forward) for cls in (*spec.causal_lms, *around, type(decoder))):
         return Obstacle("the model has a forward of its own")
-    if has_hooks(decoder) or has_hooks(head.base_model) or not has_class_forward(decoder):
+    holders = (decoder, head.base_model) if isinstance(head.base_model, around) else (decoder,)
+    if has_hooks(head.base_model) or any(has_hooks(it) or not has_class_forward(it) for it in holders):
         return Obstacle("the decoder has a hook")
     if head.loss_function is not loss_utils.ForCausalLMLoss or not is_library_code(loss_utils.fixed_cross_entropy):
         return Obstacle("the model has a loss function of its own")
@@ -168,7 +179,7 @@ def _why_no_flash_cache(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
     return (
         _why_code_is_replaced(decoder, spec)
         or find_user_code(modules, spec.known_classes)
-        or why_layers_do_not_fit_a_cache(decoder)
+        or why_layers_do_not_fit_a_cache(decoder, spec)
     )
 
 
@@ -176,22 +187,37 @@ def _why_not_chunked(decoder: Decoder, spec: DecoderSpec, modules: list[tuple[st
     if settings_of(decoder).keep_padding:
         return Obstacle("keep_padding=True")
     for name, module in modules:
-        rate = module.p if isinstance(module, nn.Dropout) else module.dropout_p if type(module) is spec.attention else 0
-        if module.training and rate:
+        if module.training and _noise_of(module, spec):
             return Obstacle(f"{name} has dropout and is in training mode", "Call model.eval() first.")
     obstacle = _why_code_is_replaced(decoder, spec) or find_user_code(modules, spec.known_classes, decoder.device)
-    return obstacle or why_layers_do_not_fit_a_cache(decoder)
+    return obstacle or why_layers_do_not_fit_a_cache(decoder, spec)
+
+
+def _noise_of(module: Any, spec: DecoderSpec) -> float:
+    """The module's rate of dropout, or the jitter of its router."""
+    if isinstance(module, nn.Dropout):
+        return module.p
+    return module.dropout_p if type(module) is spec.attention else module.__dict__.get("jitter_noise", 0)
+
+
+def _why_layers_differ_from_the_spec(decoder: Decoder, spec: DecoderSpec) -> Obstacle | None:
+    parts = spec.layer_parts
+    for layer in decoder.layers:
+        attention, mlp = layer._modules.get("self_attn"), layer._modules.get("mlp")
+        has_mlp = spec.has_experts(mlp) or (spec.mlp is not None and isinstance(mlp, spec.mlp.stock_class))
+        if not (type(layer) is spec.layer and type(attention) is spec.attention and has_mlp):
+            return Obstacle("a layer lacks its stock attention or MLP", "Restore that part, or delete the whole layer.")
+        for name, module in (*layer._modules.items(), *attention._modules.items(), *mlp._modules.items()):
+            if name not in parts and not isinstance(module, nn.Dropout):
+                return Obstacle(f"a layer has a module {name}, which the family's spec does not name", "Remove it.")
+    return None
 
 
 def _why_not_fused(
     decoder: Decoder, spec: DecoderSpec, modules: list[tuple[str, Any]], cache_dtype: torch.dtype | None
 ) -> Obstacle | None:
-    for layer in decoder.layers:
-        attention, mlp = layer._modules.get("self_attn"), layer._modules.get("mlp")
-        if not (
-            type(layer) is spec.layer and type(attention) is spec.attention and isinstance(mlp, spec.mlp.stock_class)
-        ):
-            return Obstacle("a layer lacks its stock attention or MLP", "Restore that part, or delete the whole layer.")
+    if obstacle := _why_layers_differ_from_the_spec(decoder, spec):
+        return obstacle
     first, weight = decoder.layers[0].self_attn, decoder.embed_tokens.weight
     if (cache_dtype == FP8 or fp8_cache_scales(first)) and weight.is_cuda and not has_fp8_tensor_cores(weight.device):
         return Obstacle("the cache is in FP8, and the GPU has no FP8 tensor cores", "Keep the cache in 16 bits.")
@@ -207,7 +233,7 @@ def _why_not_fused(
     return None
 
 
-def _why_no_graphs(decoder: Decoder, modules: list[tuple[str, Any]]) -> Obstacle | None:
+def _why_no_graphs(decoder: Decoder, spec: DecoderSpec, modules: list[tuple[str, Any]]) -> Obstacle | None:
     if not settings_of(decoder).cuda_graphs:
         return Obstacle("cuda_graphs=False")
     if not decoder.embed_tokens.weight.is_cuda:
@@ -221,4 +247,13 @@ def _why_no_graphs(decoder: Decoder, modules: list[tuple[str, Any]]) -> Obstacle
             return Obstacle(f"{name} is a LoRA variant such as DoRA", "Call merge_and_unload() first.")
         if weight is not None and type(weight) is not nn.Parameter:
             return Obstacle(f"{name} is quantized by another library", "Load it in 16 bits, or use fp8.quantize.")
+        if (
+            spec.experts
+            and spec.has_experts(module)
+            and not as_experts(spec.experts, module, decoder.embed_tokens.weight)
+        ):
+            return Obstacle(
+                f"{name} has adapters on its experts, or experts that our kernels do not compute",
+                "Call merge_and_unload() first, and keep the default experts_implementation.",
+            )
     return None

@@ -5,7 +5,7 @@ from transformers.models.mistral import modeling_mistral as stock
 from ...layers.attention import FlashAttention2
 from ...layers.mlp import FusedMLP
 from ...layers.norm import FusedRMSNorm
-from ...layers.spec import DecoderSpec
+from ...layers.spec import DecoderSpec, Window
 
 
 class MistralRMSNorm(FusedRMSNorm, stock.MistralRMSNorm):
@@ -29,5 +29,6 @@ SPEC = DecoderSpec(
     attention=MistralFlashAttention2,
     mlp=MistralMLP,
     norm=MistralRMSNorm,
-    has_sliding_window=True,
+    config_options=("sliding_window",),
+    window=Window.EVERY_LAYER,
 )

@@ -38,6 +38,7 @@ SPEC = DecoderSpec(
     attention=PersimmonFlashAttention2,
     mlp=PersimmonMLP,
     norm=LayerNorm,
+    config_options=("layer_norm_eps", "qk_layernorm", "hidden_dropout"),
     qkv_projections=("query_key_value",),
     output_projection="dense",
     qk_norms=("q_layernorm", "k_layernorm"),

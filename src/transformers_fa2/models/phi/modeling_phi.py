@@ -5,7 +5,7 @@ from transformers.models.phi import modeling_phi as stock
 from ...layers.attention import FlashAttention2
 from ...layers.mlp import FusedMLP
 from ...layers.norm import LayerNorm
-from ...layers.spec import DecoderSpec
+from ...layers.spec import BlockNorms, DecoderSpec
 
 
 class PhiMLP(FusedMLP, stock.PhiMLP):
@@ -25,9 +25,11 @@ SPEC = DecoderSpec(
     attention=PhiFlashAttention2,
     mlp=PhiMLP,
     norm=LayerNorm,
+    config_options=("resid_pdrop", "embd_pdrop", "layer_norm_eps", "qk_layernorm"),
     output_projection="dense",
     qk_norms=("q_layernorm", "k_layernorm"),
-    mlp_norm=None,
+    mlp_norms=BlockNorms(),
+    mlp_beside_attention=True,
     mlp_inputs=("fc1",),
     activation="activation_fn",
     mlp_output="fc2",

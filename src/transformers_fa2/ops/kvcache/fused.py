@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.append import Fp8Cache, HeadNorm, rotate_append
+from ...kernels.append import Fp8Cache, can_fuse_norms, rotate_append
 from ...kernels.attention import Scoring
 from ...kernels.attention.paged import Pages, attend_to_pages
 from ...kernels.attention.splits import MAX_SPLITS, splits_to_fill
 from ..attention import Options
 
-__all__ = ["Fp8Cache", "HeadNorm", "count_splits", "decode_pages", "rotate_append"]
+__all__ = ["Fp8Cache", "can_fuse_norms", "count_splits", "decode_pages", "rotate_append"]
 
 
 def count_splits(device: torch.device, programs: int, lengths: np.ndarray, is_fp8: bool) -> int:

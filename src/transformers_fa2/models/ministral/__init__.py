@@ -1,0 +1,3 @@
+from .modeling_ministral import SPEC, MinistralFlashAttention2
+
+__all__ = ["SPEC", "MinistralFlashAttention2"]
