@@ -10,6 +10,7 @@ from ..common import DataType, fail, find_device, reported
 from ..paths import check_output_files, model_files
 from ..report import JsonOption, Row, report
 from .after_training import after_training
+from .cache_size import cache_size
 from .decode_kernel import decode_kernel, fp8_decode_kernel
 from .first_call import first_call
 from .generate_fp8 import FP8_CASES, fp8_rows
@@ -17,6 +18,10 @@ from .geometries import MODEL_HELP, SMOLLM2, build_model
 from .measuring import read_bandwidth, release
 from .timed_generation import Case, Contender, measure
 
+FAMILY_MODELS = (
+    *("qwen3-8b", "qwen2.5-7b", "olmo-2-7b", "phi-3-mini", "gemma-2-9b", "smollm3-3b"),
+    *("gemma-3-4b", "qwen3-30b-a3b", "qwen3-0.6b"),
+)
 CASES = {
     "cuda": {
         "short": Case(1, 128, 128, compiled_peer=True),
@@ -27,10 +32,11 @@ CASES = {
         "llama": Case(1, 128, 64, "llama-2-7b"),
         "persimmon": Case(1, 128, 64, "persimmon-8b"),
         "phi": Case(1, 128, 64, "phi-2"),
+        **{name: Case(1, 128, 128, name, repeats=3) for name in FAMILY_MODELS},
     },
     "cpu": {"short": Case(1, 64, 32, SMOLLM2, repeats=25), "ragged": Case(16, 64, 32, SMOLLM2, ragged=True, repeats=5)},
 }
-GPU_EXTRAS = ("kernel", "first-call", "after-training")
+GPU_EXTRAS = ("kernel", "cache-size", "first-call", "after-training")
 CASE_HELP = (
     f"By default all. On a GPU: {', '.join([*CASES['cuda'], *GPU_EXTRAS])}. "
     f"With --fp8: {', '.join(FP8_CASES['cuda'])}, kernel."
@@ -52,7 +58,8 @@ def _rows(
             model = None
             release()
             model, loaded = build_model(case.model, device, dtype), case.model
-        contenders = [Contender("ours", flash=True)] + [Contender("sdpa", most_tokens=peer_tokens)] * peers
+        stock = model.get_correct_attn_implementation(None)
+        contenders = [Contender("ours", flash=True)] + [Contender(stock, most_tokens=peer_tokens)] * peers
         if peers and case.compiled_peer:
             contenders.append(Contender("sdpa, compiled", compiled=True, most_tokens=peer_tokens))
         rows += measure(model, name, case, contenders, bandwidth)
@@ -103,6 +110,9 @@ def generate(
             tables["Decode kernel, microseconds"] = fp8_decode_kernel(device)
         elif "kernel" in names:
             tables["Decode kernel, TB/s"] = decode_kernel(device)
+        if "cache-size" in names:
+            tables["Cache size"] = cache_size(model_name or "gemma-3-4b", device, dtype.on(device))
+            release()
         if "first-call" in names:
             tables["First call"] = first_call(model_name or "mistral-7b", device, dtype.on(device))
         if "after-training" in names:

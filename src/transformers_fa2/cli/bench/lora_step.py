@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import BitsAndBytesConfig
 
 from ... import fp8, patch, unpatch
+from ...integration.swapping import decoder_of
 from ...models import load_spec
 from ..meters import memory_bytes
 from ..report import Row
@@ -65,8 +66,9 @@ def lora_model(name: str, base: Base, device: torch.device, dtype: torch.dtype) 
         model = stock.from_pretrained(
             None, config=unpatch(model).config, state_dict=model.state_dict(), use_kernels=False, **settings
         )
-    spec = load_spec(model.config.model_type)
-    targets = [f"self_attn.{name}" for name in (*spec.qkv_projections, spec.output_projection)]
+    spec = load_spec(model.config.get_text_config().model_type)
+    names = "|".join((*spec.qkv_projections, spec.output_projection))
+    targets = rf"(?!.*vision_tower).*\.self_attn\.({names})"
     model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules=targets)).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     return model
@@ -149,14 +151,15 @@ def _liger(model: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _compiling(model: Any, compiled: bool) -> Iterator[None]:
     """Layer by layer, so that one compile serves them all."""
-    layers = model.base_model.layers
+    decoder = decoder_of(model)
+    layers = decoder.layers
     try:
         if compiled:
-            model.base_model.layers = type(layers)(map(torch.compile, layers))
+            decoder.layers = type(layers)(map(torch.compile, layers))
         # Without this, a layer that changes any state inside its checkpoint is not compiled.
         with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
             yield
     finally:
-        model.base_model.layers = layers
+        decoder.layers = layers
         if compiled:
             torch.compiler.reset()

@@ -4,12 +4,15 @@ import contextlib
 import functools
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
+from ...integration.swapping import decoder_of
 from ...layers.attention import fp8_cache_scales
+from ...models import spec_of
 from ..report import Row
 from .geometries import use_flash
 from .measuring import release, wall_seconds
@@ -46,11 +49,12 @@ def _run(model: Any, case: Case, contender: Contender, stop_early: bool = False)
     """Seconds to the first token's logits, seconds in all, and the GPU's peak bytes."""
     use_flash(model, contender.flash)
     device, on_gpu = model.device, model.device.type == "cuda"
-    input_ids = torch.randint(model.config.vocab_size, (case.rows, case.prompt), device=device)
+    vocab_size = model.config.get_text_config().vocab_size
+    input_ids = torch.randint(vocab_size, (case.rows, case.prompt), device=device)
     mask = (torch.arange(case.prompt, 0, -1) <= torch.tensor(case.lengths())[:, None]).long().to(device)
     sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case.sampled else {"do_sample": False}
     # The check for an end of text stays in the loop, with a token that never comes.
-    ending = {"max_new_tokens": case.new_tokens, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
+    ending = {"max_new_tokens": case.new_tokens, "eos_token_id": vocab_size, "pad_token_id": 0}
     marks: list[float] = []
 
     def is_warm(ids: torch.Tensor, scores: Any) -> bool:
@@ -80,19 +84,27 @@ def _run(model: Any, case: Case, contender: Contender, stop_early: bool = False)
     return seconds - after_first, seconds, torch.cuda.max_memory_allocated() if on_gpu else 0
 
 
+def cache_bytes(model: Any, lengths: Sequence[float], flash: bool = True) -> float:
+    """The keys and values that rows of these lengths attend to, given each layer's window."""
+    decoder = decoder_of(model)
+    spec, total = spec_of(decoder), 0.0
+    assert spec is not None
+    config, attention = decoder.config, decoder.layers[0].self_attn
+    for layer in range(config.num_hidden_layers):
+        total += sum(min(length, spec.sliding_window(config, layer) or length) for length in lengths)
+    width = getattr(config, "num_key_value_heads", config.num_attention_heads) * attention.head_dim
+    return total * 2 * width * (1 if flash and fp8_cache_scales(attention) else model.dtype.itemsize)
+
+
 def _step_bytes(model: Any, case: Case, flash: bool) -> float:
-    """What a decode step must read, on average: every weight but the embedding, and the real keys and values."""
-    config = model.config
-    weights = sum(
-        weight.nbytes for name, weight in model.named_parameters(remove_duplicate=False) if "embed_tokens" not in name
-    )
-    window = getattr(config, "sliding_window", None) or float("inf")
-    tokens = sum(min(length + case.new_tokens / 2, window) for length in case.lengths())
-    width = (
-        getattr(config, "num_key_value_heads", config.num_attention_heads) * model.model.layers[0].self_attn.head_dim
-    )
-    itemsize = 1 if flash and fp8_cache_scales(model.model.layers[0].self_attn) else model.dtype.itemsize
-    return weights + tokens * config.num_hidden_layers * 2 * width * itemsize
+    """What a decode step must read, on average: the head, the layers, the chosen experts, and the keys and values."""
+    decoder, weights = decoder_of(model), 0.0
+    for name, weight in (*decoder.named_parameters(), *model.lm_head.named_parameters()):
+        if ".experts." in name:  # the share of the experts that at least one row chooses, if all choose at random
+            weights += weight.nbytes * (1 - (1 - decoder.config.num_experts_per_tok / len(weight)) ** case.rows)
+        elif "embed_tokens" not in name:
+            weights += weight.nbytes
+    return weights + cache_bytes(model, [length + case.new_tokens / 2 for length in case.lengths()], flash)
 
 
 def measure(model: Any, name: str, case: Case, contenders: list[Contender], bandwidth: float | None) -> list[Row]:
