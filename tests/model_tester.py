@@ -30,6 +30,7 @@ class ModelTester:
     ]
     settings = {}  # of the tiny config
     variants = {}  # other settings that the architecture has
+    routings = []  # for a mixture of experts, settings with more experts than are chosen
     lora_targets = ["q_proj", "k_proj", "v_proj"]
     stock_rounds_cache = True  # whether the compressed-tensors package finds the attention modules
 

@@ -12,14 +12,14 @@ from parameterized import parameterized
 
 from tests.mixins.adapters import AdapterTesterMixin
 from tests.mixins.caches import CacheTesterMixin
-from tests.mixins.fp8 import Fp8TesterMixin
+from tests.mixins.fp8 import Fp8SchemesTesterMixin, Fp8TesterMixin
 from tests.mixins.generation import GenerationTesterMixin
 from tests.mixins.graphs import GraphTesterMixin
 from tests.mixins.loading import LoadingBehaviourMixin, LoadingParityMixin
-from tests.mixins.parity import ParityTesterMixin
+from tests.mixins.parity import ParityTesterMixin, UnusualModelsTesterMixin
 from tests.mixins.training import TrainingTesterMixin
 from tests.model_tester import LEFT, RIGHT, alone, random_ids, tensor
-from tests.testing_utils import DEVICE, ON_GPU, RUN_SLOW, require_gpu, skip_in_reference_mode
+from tests.testing_utils import DEVICE, ON_GPU, RUN_SLOW, require_gpu, skip_in_reference_mode, skip_when_interpreted
 from transformers_fa2 import patch
 from transformers_fa2.compat import CACHE
 
@@ -190,6 +190,8 @@ class WindowTesterMixin:
 
     def windowed_models(self):
         skip_in_reference_mode(self)
+        if self.tester.model_type != "mistral":
+            skip_when_interpreted(self)
         return self.models(sliding_window=4)
 
     @parameterized.expand(itertools.product((3, 4, 5, 9), (True, False)))
@@ -251,16 +253,20 @@ class WindowTesterMixin:
 
 class BehaviourTesterMixin(
     ParityTesterMixin,
+    UnusualModelsTesterMixin,
     BatchTesterMixin,
     TrainingTesterMixin,
     CacheTesterMixin,
     GenerationTesterMixin,
     GraphTesterMixin,
     AdapterTesterMixin,
+    Fp8SchemesTesterMixin,
     Fp8TesterMixin,
 ):
     pass
 
 
 ModelTesterMixin = BehaviourTesterMixin if RUN_SLOW else ParityTesterMixin
+# For a family whose windows work as Mistral's or Gemma 3's do. Its variants have a window too.
+SlowWindowTesterMixin = WindowTesterMixin if RUN_SLOW else type("NoTests", (), {})
 LoadingTesterMixin = LoadingBehaviourMixin if RUN_SLOW else LoadingParityMixin

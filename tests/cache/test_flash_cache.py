@@ -9,7 +9,7 @@ import unittest
 import numpy as np
 import torch
 from parameterized import parameterized
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
+from transformers import AutoModelForCausalLM, DynamicCache, Gemma2Config, LlamaConfig
 
 from tests.model_tester import random_ids
 from tests.models.llama import test_modeling_llama
@@ -18,12 +18,15 @@ from transformers_fa2.cache import PAGE_SIZE
 from transformers_fa2.compat import CACHE
 
 CONFIG = LlamaConfig(num_hidden_layers=2)
+TWO_LAYER_TYPES = Gemma2Config(num_hidden_layers=2)
+# How many earlier tokens each of the two layers sees.
+WINDOWS = (-1, -1), (70, 70), (70, -1)
 
 
-def append(cache, values, reach=-1, chunks=1):
+def append(cache, values, windows=(-1, -1), chunks=1):
     """`values` is `(rows, columns)`, with 0 at padding. Each token's key is its value, and its value the negative."""
     store, real = cache.block_manager, values != 0
-    store.open(real, reach if isinstance(reach, tuple) else (reach, reach))
+    store.open(real, windows)
     for part in np.array_split(np.arange(values.shape[1]), chunks):
         step = store.advance(real[:, part].sum(1))
         keys = torch.tensor(values[:, part][real[:, part]], dtype=torch.float64).view(-1, 1, 1)
@@ -56,19 +59,22 @@ class FlashCacheTest(unittest.TestCase):
             self.assertRaisesRegex(NotImplementedError, "whole cache", edit)
         self.assertEqual(cache.lengths, [3])
 
-    @parameterized.expand([(seed, reach, fixed) for seed in range(3) for reach in (-1, 70) for fixed in (False, True)])
-    def test_random_use(self, seed, reach, fixed):
+    @parameterized.expand(
+        [(seed, windows, fixed) for seed in range(3) for windows in WINDOWS for fixed in (False, True)]
+    )
+    def test_random_use(self, seed, windows, fixed):
         draw, numbers = random.Random(seed), np.random.default_rng(seed)
-        cache = FlashCache(CONFIG, **{"max_batch_size": 4, "max_cache_len": 9000} if fixed else {})
+        config = CONFIG if windows[0] == windows[1] else TWO_LAYER_TYPES
+        cache = FlashCache(config, **{"max_batch_size": 4, "max_cache_len": 9000} if fixed else {})
         expected = np.zeros((3, 0), dtype=np.int64)
         for action in ["append", *draw.choices(["append", "decode", "decode", "crop", "select", "fail", "copy"], k=60)]:
             shape = len(expected), 1 if action == "decode" else draw.choice([3, 64, 300])
             values = numbers.integers(1, 10**9, shape) * (numbers.random(shape) < draw.choice([0.7, 1]))
             if action in ("append", "decode"):
-                append(cache, values, reach, chunks=min(shape[1], draw.choice([1, 3])))
+                append(cache, values, windows, chunks=min(shape[1], draw.choice([1, 3])))
                 expected = np.concatenate((expected, values), axis=1)
             elif action == "fail":
-                append(cache, values, reach, chunks=3)
+                append(cache, values, windows, chunks=3)
                 cache.block_manager.roll_back()
             elif action == "crop" and expected.shape[1] > 2:
                 cache.crop(-2)
@@ -80,13 +86,13 @@ class FlashCacheTest(unittest.TestCase):
             elif action == "copy":
                 cache = copy.deepcopy(cache)
 
-            visible = expected if reach < 0 else expected[:, -reach:]
-            self.assertEqual(cache.layers[0].keys[:, 0, :, 0].tolist(), visible.tolist())
-            self.assertEqual(cache.layers[1].values[:, 0, :, 0].tolist(), (-visible).tolist())
+            visible = [expected if left < 0 else expected[:, -left:] for left in windows]
+            self.assertEqual(cache.layers[0].keys[:, 0, :, 0].tolist(), visible[0].tolist())
+            self.assertEqual(cache.layers[1].values[:, 0, :, 0].tolist(), (-visible[1]).tolist())
             self.assertEqual(
                 (cache.get_seq_length(), cache.lengths), (expected.shape[1], (expected != 0).sum(1).tolist())
             )
-        if reach > 0:
+        if windows[0] > 0:
             self.assertLessEqual(cache.block_manager.groups[0].capacity, 4 * 3 * 5)
 
     def test_memory_follows_the_real_tokens(self):
@@ -96,6 +102,15 @@ class FlashCacheTest(unittest.TestCase):
         self.assertLessEqual(cache.nbytes, 1.15 * (100 + 7) * PAGE_SIZE * 2 * 2 * 8)
         cache.reset()
         self.assertEqual((cache.nbytes, cache.get_seq_length(), cache.layers[0].keys), (0, 0, None))
+
+    def test_sliding_layers_hold_little_more_than_their_window(self):
+        cache = FlashCache(TWO_LAYER_TYPES)
+        append(cache, np.ones((1, 32_000), dtype=np.int64), (1023, -1))
+        for _ in range(300):
+            append(cache, np.ones((1, 1), dtype=np.int64), (1023, -1))
+        sliding, full = (pool.pages.shape[1] * PAGE_SIZE for pool in cache.block_manager.pools)
+        self.assertLessEqual(sliding, 1024 + 3 * PAGE_SIZE)
+        self.assertTrue(32_300 <= full <= 1.07 * 32_300, full)
 
     def test_decoding_grows_the_pool_a_few_times_only(self):
         cache, capacities = FlashCache(CONFIG), set()
@@ -107,10 +122,10 @@ class FlashCacheTest(unittest.TestCase):
     def test_a_crop_behind_the_window_needs_recording(self):
         for recording in (False, True):
             cache = FlashCache(CONFIG)
-            append(cache, np.ones((1, 10), dtype=np.int64), reach=3)
+            append(cache, np.ones((1, 10), dtype=np.int64), (3, 3))
             if recording:
                 cache.activate_past_recording()
-            append(cache, np.ones((1, 500), dtype=np.int64), reach=3)
+            append(cache, np.ones((1, 500), dtype=np.int64), (3, 3))
             if recording:
                 cache.crop(torch.tensor(-400))
             else:

@@ -71,7 +71,7 @@ def calibration():
     return [{"input_ids": random_ids(4, 12, seed=1)}]
 
 
-class Fp8ParityMixin:
+class Fp8ChecksMixin:
     def quantized(self, calibrated=True, config=None, **options):
         eager = self.tester.eager_model(**config or {})
         ours = patch(in_type(eager, self.dtype), backend=self.backend)
@@ -95,6 +95,8 @@ class Fp8ParityMixin:
         )
         return output
 
+
+class Fp8SchemesTesterMixin(Fp8ChecksMixin):
     @parameterized.expand(SCHEMES)
     def test_fp8_forward_and_generate(self, name, calibrated, options):
         if name != "default":

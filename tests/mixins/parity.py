@@ -9,10 +9,10 @@ from parameterized import parameterized
 from transformers import BitsAndBytesConfig
 
 from tests.mixins.checks import ChecksMixin, graph_nodes, packed_inputs
-from tests.mixins.fp8 import Fp8ParityMixin
+from tests.mixins.fp8 import Fp8ChecksMixin
 from tests.model_tester import LEFT, RIGHT, Models, in_type, random_ids, tensor
-from tests.testing_utils import DEVICE, load_model, require_bitsandbytes
-from transformers_fa2 import describe, unpatch
+from tests.testing_utils import DEVICE, load_model, require_bitsandbytes, skip_when_interpreted
+from transformers_fa2 import describe, patch, unpatch
 from transformers_fa2.runtime.cuda_graphs import graphs_of
 
 
@@ -28,12 +28,19 @@ def keep_first_head(model):
     attention.num_heads = 1
 
 
-class ParityTesterMixin(ChecksMixin, Fp8ParityMixin):
+class ParityTesterMixin(ChecksMixin, Fp8ChecksMixin):
     def test_loss_and_gradients_of_a_padded_and_packed_batch(self):
         self.check_training(self.models(), *packed_inputs())
 
+    def test_the_fused_loss_treats_the_logits_as_the_head_does(self):
+        skip_when_interpreted(self)
+        models = self.models()
+        patch(models.ours, backend=self.backend, fused_loss=True)
+        self.check_training(models, *packed_inputs())
+
     @parameterized.expand([("dynamic",), ("flash",)])
     def test_a_cache_is_continued(self, kind):
+        skip_when_interpreted(self)
         models = self.models()
         self.check_steps(models, [[0, 1, 1, 1], [1, 1, 0, 1]], [3, 1], self.cache(kind, models.ours.config))
 
@@ -49,6 +56,7 @@ class ParityTesterMixin(ChecksMixin, Fp8ParityMixin):
                 self.check_batch(self.models(**changes), [[0, 1, 1, 1, 2, 2]], {"attention_mask": [[0, 1, 1, 1, 2, 2]]})
 
     def test_every_head(self):
+        skip_when_interpreted(self)
         input_ids, mask = random_ids(3, 6), tensor(RIGHT)
         for name in self.tester.heads:
             with self.subTest(name):
@@ -74,6 +82,19 @@ class ParityTesterMixin(ChecksMixin, Fp8ParityMixin):
         stock = self.tester.eager_model()
         self.assertEqual([type(it) for it in unpatch(model).modules()], [type(it) for it in stock.modules()])
 
+    def test_generate_batch(self):
+        if self.tester.model_type != "llama":
+            skip_when_interpreted(self)
+        self.check_generate_batch(self.models())
+
+    def test_fp8(self):
+        eager, ours = self.quantized()
+        self.check_fp8_generation(eager, ours, [[1, 1, 0], [1, 1, 1]], new_tokens=2)
+
+
+class UnusualModelsTesterMixin(ChecksMixin):
+    """Models with mixed types, large scores, pruned heads or no pad token. The layout of the attention matters here."""
+
     def test_generate_with_no_pad_or_eos_token(self):
         models = self.models(pad_token_id=None)
         only_zero = [
@@ -81,9 +102,6 @@ class ParityTesterMixin(ChecksMixin, Fp8ParityMixin):
         ]
         output = self.check_generation(models, RIGHT, logits_processor=only_zero)
         self.assertEqual(output.sequences[:, -3:].tolist(), [[0] * 3] * 3)
-
-    def test_generate_batch(self):
-        self.check_generate_batch(self.models())
 
     def test_generate_with_one_layer_pruned(self):
         if "qkv_proj" in self.tester.lora_targets:

@@ -169,6 +169,7 @@ def _forward_over_pages(
         # Otherwise the layers go through the cache's `update`, which copies the keys out of the pages.
         if reads_pages and not needs_rows and _is_on(FastPath.FLASH_CACHE, decoder, spec):
             metadata = replace(metadata, cache_step=pages.advance(real.sum(1)))
+        runner.has_prefilled |= reads_pages and request.image_masks is not None  # the next tokens are text
         return _run_stock_layers(spec, decoder, stock, kwargs, metadata, request.image_masks), metadata
 
 

@@ -1,7 +1,7 @@
 import unittest
 
 from tests.model_tester import SLIDING_THEN_FULL, ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, WindowTesterMixin
+from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import Gemma2FlashAttention2
 
@@ -25,7 +25,7 @@ class Gemma2ModelTester(ModelTester):
 
 
 @on_every_backend
-class Gemma2ModelTest(ModelTesterMixin, WindowTesterMixin, unittest.TestCase):
+class Gemma2ModelTest(ModelTesterMixin, SlowWindowTesterMixin, unittest.TestCase):
     tester = Gemma2ModelTester()
 
 

@@ -1,7 +1,7 @@
 import unittest
 
 from tests.model_tester import SLIDING_THEN_FULL, ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, WindowTesterMixin
+from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import MinistralFlashAttention2
 
@@ -20,7 +20,7 @@ class MinistralModelTester(ModelTester):
 
 
 @on_every_backend
-class MinistralModelTest(ModelTesterMixin, WindowTesterMixin, unittest.TestCase):
+class MinistralModelTest(ModelTesterMixin, SlowWindowTesterMixin, unittest.TestCase):
     tester = MinistralModelTester()
 
 

@@ -2,7 +2,7 @@ import unittest
 
 from tests.mixins.experts import ExpertsTesterMixin
 from tests.model_tester import ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, WindowTesterMixin
+from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import MixtralFlashAttention2
 
@@ -24,7 +24,7 @@ class MixtralModelTester(ModelTester):
 
 
 @on_every_backend
-class MixtralModelTest(ModelTesterMixin, WindowTesterMixin, ExpertsTesterMixin, unittest.TestCase):
+class MixtralModelTest(ModelTesterMixin, SlowWindowTesterMixin, ExpertsTesterMixin, unittest.TestCase):
     tester = MixtralModelTester()
 
 

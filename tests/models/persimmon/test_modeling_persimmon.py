@@ -1,5 +1,6 @@
 import unittest
 
+from tests.mixins.parity import UnusualModelsTesterMixin
 from tests.model_tester import ModelTester
 from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin
 from tests.testing_utils import on_every_backend
@@ -15,7 +16,7 @@ class PersimmonModelTester(ModelTester):
 
 
 @on_every_backend
-class PersimmonModelTest(ModelTesterMixin, unittest.TestCase):
+class PersimmonModelTest(ModelTesterMixin, UnusualModelsTesterMixin, unittest.TestCase):
     tester = PersimmonModelTester()
 
     def test_generate_padded_by_its_own_tokenizer(self):

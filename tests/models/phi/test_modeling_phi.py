@@ -1,5 +1,6 @@
 import unittest
 
+from tests.mixins.parity import UnusualModelsTesterMixin
 from tests.model_tester import ModelTester
 from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin
 from tests.testing_utils import on_every_backend
@@ -18,7 +19,7 @@ class PhiModelTester(ModelTester):
 
 
 @on_every_backend
-class PhiModelTest(ModelTesterMixin, unittest.TestCase):
+class PhiModelTest(ModelTesterMixin, UnusualModelsTesterMixin, unittest.TestCase):
     tester = PhiModelTester()
 
 

@@ -1,7 +1,7 @@
 import unittest
 
 from tests.model_tester import SLIDING_THEN_FULL, ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, WindowTesterMixin
+from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import Qwen2FlashAttention2
 
@@ -15,7 +15,7 @@ class Qwen2ModelTester(ModelTester):
 
 
 @on_every_backend
-class Qwen2ModelTest(ModelTesterMixin, WindowTesterMixin, unittest.TestCase):
+class Qwen2ModelTest(ModelTesterMixin, SlowWindowTesterMixin, unittest.TestCase):
     tester = Qwen2ModelTester()
 
 

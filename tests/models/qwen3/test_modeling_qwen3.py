@@ -1,7 +1,7 @@
 import unittest
 
 from tests.model_tester import SLIDING_THEN_FULL, ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, WindowTesterMixin
+from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import Qwen3FlashAttention2
 
@@ -28,7 +28,7 @@ class Qwen3ModelTester(ModelTester):
 
 
 @on_every_backend
-class Qwen3ModelTest(ModelTesterMixin, WindowTesterMixin, unittest.TestCase):
+class Qwen3ModelTest(ModelTesterMixin, SlowWindowTesterMixin, unittest.TestCase):
     tester = Qwen3ModelTester()
 
 

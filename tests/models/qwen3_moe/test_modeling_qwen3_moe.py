@@ -2,7 +2,7 @@ import unittest
 
 from tests.mixins.experts import ExpertsTesterMixin
 from tests.model_tester import ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, WindowTesterMixin
+from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import Qwen3MoeFlashAttention2
 
@@ -26,7 +26,7 @@ class Qwen3MoeModelTester(ModelTester):
 
 
 @on_every_backend
-class Qwen3MoeModelTest(ModelTesterMixin, WindowTesterMixin, ExpertsTesterMixin, unittest.TestCase):
+class Qwen3MoeModelTest(ModelTesterMixin, SlowWindowTesterMixin, ExpertsTesterMixin, unittest.TestCase):
     tester = Qwen3MoeModelTester()
 
 

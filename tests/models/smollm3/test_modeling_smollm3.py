@@ -1,7 +1,7 @@
 import unittest
 
 from tests.model_tester import ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, WindowTesterMixin
+from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import SmolLM3FlashAttention2
 
@@ -20,7 +20,7 @@ class SmolLM3ModelTester(ModelTester):
 
 
 @on_every_backend
-class SmolLM3ModelTest(ModelTesterMixin, WindowTesterMixin, unittest.TestCase):
+class SmolLM3ModelTest(ModelTesterMixin, SlowWindowTesterMixin, unittest.TestCase):
     tester = SmolLM3ModelTester()
 
 
