@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 
 from tests.mixins.fp8 import FP8, distance, simulated
 from tests.model_tester import random_ids
-from tests.testing_utils import DEVICE, load_model
+from tests.models.phi3 import test_modeling_phi3
+from tests.testing_utils import DEVICE, load_model, require_compressed_tensors
 from tests.training.common import TESTERS
 from transformers_fa2 import describe, fp8, patch
 
@@ -89,8 +90,25 @@ class OtherCheckpointsTest(unittest.TestCase):
             ("old_modelopt", OLD_MODELOPT, True, True, ON_PROJECTIONS),
         ]
     )
-    @torch.no_grad()
     def test_it_loads_into_fp8_and_saves_in_our_format(self, _, settings, static_inputs, cache, renamed):
+        self.check_loading(settings, static_inputs, cache, renamed)
+
+    def test_joined_projections_hold_both_cache_scales(self):
+        self.eager = test_modeling_phi3.Phi3ModelTester().eager_model()
+        self.check_loading(MODELOPT | MODELOPT_CACHE, True, True, {name: f"qkv_proj.{name}" for name in ON_PROJECTIONS})
+
+    @require_compressed_tensors
+    def test_a_pickled_checkpoint_takes_the_stock_route(self):
+        model, input_ids = fp8.quantize(patch(self.eager), kv_cache=False), random_ids(2, 8)
+        model.save_pretrained(self.folder)
+        (self.folder / "model.safetensors").unlink()
+        torch.save(model.state_dict(), self.folder / "pytorch_model.bin")
+        loaded = load_model(self.folder, FLASH).to(DEVICE)
+        self.assertFalse(fp8.is_quantized(loaded))
+        self.assertLess((loaded(input_ids).logits - model(input_ids).logits).abs().median(), 1e-4)
+
+    @torch.no_grad()
+    def check_loading(self, settings, static_inputs, cache, renamed):
         tensors, input_ids = self.quantized_tensors(static_inputs, cache), random_ids(4, 16)
         self.save(tensors, settings, renamed)
         model, info = load_model(self.folder, FLASH, output_loading_info=True, dtype=torch.float32)

@@ -74,7 +74,8 @@ class Fp8CheckpointParityMixin:
             copy.deepcopy(model),
         ):
             self.assertTrue(torch.equal(other(input_ids).logits, model(input_ids).logits))
-            self.assertEqual({p.dtype for n, p in other.model.layers.named_parameters() if p.ndim == 2}, {FP8})
+            linears = [it for it in other.model.layers.modules() if isinstance(it, torch.nn.Linear)]
+            self.assertEqual({linear.weight.dtype for linear in linears}, {FP8})
 
     @parameterized.expand(SCHEMES)
     @require_compressed_tensors
@@ -119,12 +120,15 @@ class Fp8CheckpointParityMixin:
         compressor.update_config(folder)
         return folder
 
-    @parameterized.expand([("FP8", True, ()), ("FP8_DYNAMIC", False, ()), ("FP8_DYNAMIC", True, ("re:.*1.mlp.*",))])
+    @parameterized.expand(
+        [("FP8", True, ()), ("FP8_DYNAMIC", False, ()), ("FP8_DYNAMIC", True, ("re:.*1.self_attn.(o_proj|dense)",))]
+    )
     @require_compressed_tensors
     def test_fp8_checkpoint_of_others(self, preset, kv_cache, ignore):
         folder = self.foreign_folder(preset, kv_cache, ignore)
         ours, stock = self.load_fp8(folder), AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-        in_fp8 = [any(isinstance(it, fp8.Fp8Linear) for it in layer.mlp.modules()) for layer in ours.model.layers]
+        linears = ([it for it in layer.modules() if isinstance(it, torch.nn.Linear)] for layer in ours.model.layers)
+        in_fp8 = [all(isinstance(it, fp8.Fp8Linear) for it in layer) for layer in linears]
         self.assertEqual(in_fp8, [True, not ignore])
         self.assert_same_fp8_logits(ours, stock.to(DEVICE))
         ours.save_pretrained(again := Path(folder, "again"))

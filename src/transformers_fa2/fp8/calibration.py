@@ -44,14 +44,14 @@ def measure(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> dict[str,
     """Run `model` in eval mode, and return the largest magnitudes at real tokens, as scales for `quantize`.
 
     Args:
-        model: An unquantized Llama, Mistral, Phi or Persimmon model, with any head.
-        batches: The keywords of one forward pass each, such as a tokenizer's output, on any device.
+        model: An unquantized model of one of the families, with any head.
+        batches: The keywords of one forward pass each, such as a tokenizer's or a processor's output, on any device.
 
     Returns:
         A number for each linear's `.input` and each attention's `.keys` and `.values`. Each linear's `.weight` is
         there too, to tell the model by. `json` can store it.
     """
-    linears, recorder, decoder = unquantized_linears(model), _Recorder(), model.get_submodule("base_model")
+    linears, recorder, base_model = unquantized_linears(model), _Recorder(), model.get_submodule("base_model")
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
@@ -60,7 +60,7 @@ def measure(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> dict[str,
             hook = functools.partial(recorder.record_input, f"{name}.input")
             undo.callback(linear.register_forward_pre_hook(hook).remove)
         for batch in batches:
-            _run(decoder, batch, recorder)
+            _run(base_model, batch, recorder)
     if not recorder.largest:
         raise ValueError("There is nothing to measure: the batches hold no real token.")
     scales = {name: largest.item() for name, largest in recorder.largest.items()}
@@ -68,21 +68,22 @@ def measure(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> dict[str,
     return scales | {f"{name}.weight": largest_weight(linear) for name, linear in linears.items()}
 
 
-def _run(decoder: Any, batch: Mapping[str, Any], recorder: _Recorder) -> None:
+def _run(base_model: Any, batch: Mapping[str, Any], recorder: _Recorder) -> None:
+    """`base_model` is the decoder, or holds it together with a vision tower."""
     if not isinstance(batch, Mapping):
         raise TypeError(f"Each batch must be a dict of the model's keywords, not a {type(batch).__name__}.")
     if not isinstance(batch.get("input_ids", batch.get("inputs_embeds")), Tensor):
         raise TypeError('Each batch needs input_ids or inputs_embeds as a tensor. Tokenize with return_tensors="pt".')
     keywords = {
-        name: value.to(decoder.device) if isinstance(value, Tensor) else value
+        name: value.to(base_model.device) if isinstance(value, Tensor) else value
         for name, value in batch.items()
         if name not in _HEAD_KEYWORDS
     }
     mask, cache = keywords.get("attention_mask"), DynamicCache()
     recorder.real = mask != 0 if mask is not None and mask.ndim == 2 else None
     if recorder.real is None or recorder.real.any():
-        decoder(**keywords | {CACHE: cache, "use_cache": True})
-        for name, layer in zip(attention_modules(decoder), cache.layers, strict=True):
+        base_model(**keywords | {CACHE: cache, "use_cache": True})
+        for name, layer in zip(attention_modules(base_model), cache.layers, strict=True):
             recorder.record(f"{name}.keys", layer.keys.transpose(1, 2))
             recorder.record(f"{name}.values", layer.values.transpose(1, 2))
 

@@ -1,25 +1,28 @@
 """Fit a model's modules to the tensors of an FP8 checkpoint, before and after transformers loads them."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ..layers.attention import FP8_CACHE_ATTRIBUTE
 from ..ops.fp8 import FP8
 from .linear import Fp8Linear, is_quantized
 from .scheme import Scheme
-from .targets import attention_modules, linear_groups
+from .targets import EXPERTS_PATTERN, attention_modules, linear_groups
 
 # What other tools call each scale: transformers for its own FP8, ModelOpt, and AutoFP8 with one for keys and values.
 _OTHER_NAMES = {
     "weight_scale": ("weight_scale_inv",),
     "input_scale": ("activation_scale", "act_scale"),
-    "k_scale": ("k_proj.k_scale", "query_key_value.k_scale", "kv_scale"),
-    "v_scale": ("v_proj.v_scale", "query_key_value.v_scale", "kv_scale"),
+    "k_scale": ("k_proj.k_scale", "qkv_proj.k_scale", "query_key_value.k_scale", "kv_scale"),
+    "v_scale": ("v_proj.v_scale", "qkv_proj.v_scale", "query_key_value.v_scale", "kv_scale"),
 }
 
 
@@ -28,20 +31,40 @@ class Stored(NamedTuple):
     shape: list[int]
 
 
-def _read_headers(files: Sequence[str] | None, prefix: str) -> dict[str, Stored]:
-    """By name, without the decoder's prefix, which a model with no head does not write."""
-    if not files or not all(str(file).endswith(".safetensors") for file in files):
-        raise ValueError("An FP8 checkpoint loads from safetensors files only.")
+def _read_headers(files: Sequence[str]) -> dict[str, Stored]:
     tensors = {}
     for file in files:
         try:
             with safe_open(file, "pt") as opened:
                 for name in opened.keys():  # noqa: SIM118 (it is no dict)
                     part = opened.get_slice(name)
-                    tensors[name.removeprefix(prefix)] = Stored(part.get_dtype(), part.get_shape())
+                    tensors[name] = Stored(part.get_dtype(), part.get_shape())
         except SafetensorError as error:
             raise ValueError(f"{file} is truncated or damaged: {error}") from None
     return tensors
+
+
+def can_load(files: Sequence[str]) -> bool:
+    """Whether `Fp8Linear` can take all of the checkpoint's FP8 weights. Its config does not tell that reliably."""
+    if not files or not all(str(file).endswith(".safetensors") for file in files):
+        return False
+    tensors = _read_headers(files)
+    for name, stored in tensors.items():
+        if not stored.dtype.startswith("F8"):
+            continue
+        if re.match(EXPERTS_PATTERN, name):
+            return False
+        # Stock's own FP8 has scales in blocks also where the config names no block size.
+        if (scale := tensors.get(f"{name}_scale_inv")) and math.prod(scale.shape) not in (1, stored.shape[0]):
+            return False
+    return True
+
+
+def _by_module_names(model: Any, tensors: dict[str, Stored], key_mapping: dict[str, str] | None) -> dict[str, Stored]:
+    """Rename them as loading will, and drop the base model's prefix, which a model with no head does not write."""
+    renamings = [it for it in get_model_conversion_mapping(model, key_mapping) if isinstance(it, WeightRenaming)]
+    prefix = f"{model.base_model_prefix}."
+    return {rename_source_key(name, renamings, [])[0].removeprefix(prefix): it for name, it in tensors.items()}
 
 
 def _find_scale(tensors: dict[str, Stored], owner: str, scale: str) -> str | None:
@@ -59,15 +82,15 @@ def _make_room(module: nn.Module, tensors: dict[str, Stored], owner: str, scale:
     module.get_submodule(holder).register_buffer(buffer, torch.empty(shape, dtype=torch.float32, device="meta"))
 
 
-def prepare(model: Any, scheme: Scheme, files: Sequence[str] | None) -> None:
+def prepare(model: Any, scheme: Scheme, files: Sequence[str], key_mapping: dict[str, str] | None) -> None:
     """The model is on the meta device. The tensors tell which linears are in FP8."""
     prefix = f"{model.base_model_prefix}."
-    tensors = _read_headers(files, prefix)
-    for name in (name for group in linear_groups(model) for name in group):
+    tensors = _by_module_names(model, _read_headers(files), key_mapping)
+    names = {module: path.removeprefix(prefix) for path, module in model.named_modules()}
+    for name in (names[linear] for group in linear_groups(model) for linear in group.values()):
         if f"{name}.weight" not in tensors:
             raise ValueError(f"The FP8 checkpoint lacks {name}.weight.")
-    for path, linear in model.named_modules():
-        name = path.removeprefix(prefix)
+    for linear, name in names.items():
         is_fp8 = getattr(tensors.get(f"{name}.weight"), "dtype", None) == "F8_E4M3"
         if is_fp8 != bool(_find_scale(tensors, name, "weight_scale")) or (is_fp8 and type(linear) is not nn.Linear):
             raise ValueError(f"The FP8 checkpoint's {name} is no linear with both an e4m3 weight and a weight_scale.")
@@ -80,7 +103,8 @@ def prepare(model: Any, scheme: Scheme, files: Sequence[str] | None) -> None:
                 _make_room(linear, tensors, name, "input_scale")
     if not is_quantized(model):
         raise ValueError("The checkpoint's config says FP8, but none of its weights is.")
-    for name, attention in attention_modules(model).items() if scheme.fp8_cache else ():
+    for attention in attention_modules(model).values() if scheme.fp8_cache else ():
+        name = names[attention]
         setattr(attention, FP8_CACHE_ATTRIBUTE, True)
         is_stored = any(_find_scale(tensors, name, scale) for scale in ("k_scale", "v_scale"))
         if is_stored if scheme.static_cache is None else scheme.static_cache:

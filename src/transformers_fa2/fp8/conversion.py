@@ -6,12 +6,15 @@ from typing import Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import logging
 
 from ..layers.attention import FP8_CACHE_ATTRIBUTE
 from ..ops.fp8 import LARGEST, to_fp8
 from .calibration import check_scales, largest_weight
 from .linear import Fp8Linear
-from .targets import attention_modules, linear_groups, unquantized_linears
+from .targets import attention_modules, has_experts, linear_groups, unquantized_linears
+
+logger = logging.get_logger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
 Activations = Literal["token", "static"]
@@ -36,8 +39,10 @@ def quantize(
 ) -> Model:
     """Convert the decoder layers' linears to FP8 in place, one at a time, and return the model.
 
+    Experts and their routers stay as they are, and so do a vision tower and its projector.
+
     Args:
-        model: An unquantized Llama, Mistral, Phi or Persimmon model, with any head.
+        model: An unquantized model of one of the families, with any head.
         scales: What `measure` returned for this model. They give the cache one scale a layer for keys, and one for
             values. Without them each token's head gets its own as it is written.
         kv_cache: Whether keys and values are in FP8 too, under flash attention.
@@ -52,6 +57,11 @@ def quantize(
         raise ValueError(f"The weight of {broken[0]} is not finite.")
     if scales is not None:
         check_scales(model, weights, scales)
+    if has_experts(model):
+        logger.warning_once(
+            "FP8 leaves the experts and their routers in 16 bits. They hold most of this model's weights, so expect "
+            "little of its memory to be saved."
+        )
 
     with torch.inference_mode(False), torch.no_grad():
         for group in linear_groups(model):

@@ -1,13 +1,14 @@
 """Write a checkpoint's `quantization_config` in compressed-tensors' schema, and read that, AutoFP8's or ModelOpt's."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..layers.attention import fp8_cache_scales
-from .linear import Fp8Linear
-from .targets import attention_modules
+from .linear import Fp8Linear, is_quantized
+from .targets import EXPERTS_PATTERN, attention_modules, has_experts, text_decoder
 
 METHOD = "compressed-tensors"
 FORMAT = "float-quantized"
@@ -40,12 +41,26 @@ def _kind(arguments: Mapping[str, Any] | None) -> tuple[str, bool] | None:
     return given.get("strategy") or ("channel" if group_size else "tensor"), given["dynamic"]
 
 
+def _ignored(model: Any) -> list[str]:
+    """What is not in FP8. A part whose names differ between a model, its files and vLLM is given as a pattern."""
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    names = {name for name, linear in linears.items() if not isinstance(linear, Fp8Linear)}
+    if "lm_head" not in linears:
+        names.add("lm_head")
+    patterns = [EXPERTS_PATTERN] if has_experts(model) else []
+    if (decoder := text_decoder(model)) is not model.base_model:
+        beside = (
+            name for name, part in model.base_model.named_children() if not (part is decoder or is_quantized(part))
+        )
+        patterns += [rf"(.*\.)?{name}(\..*)?$" for name in (*beside, *names & {"lm_head"})]
+    unmatched = [name for name in names if not any(re.match(pattern, name) for pattern in patterns)]
+    return sorted(unmatched) + [f"re:{pattern}" for pattern in patterns]
+
+
 def describe_scheme(model: nn.Module) -> dict[str, Any]:
     """For a model that has FP8 linears."""
-    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    first = next(linear for linear in linears.values() if isinstance(linear, Fp8Linear))
+    first = next(module for module in model.modules() if isinstance(module, Fp8Linear))
     cache = fp8_cache_scales(next(iter(attention_modules(model).values())))
-    ignored = {name for name, linear in linears.items() if not isinstance(linear, Fp8Linear)}
     group = {
         "targets": ["Linear"],
         "weights": _arguments(BY_CHANNEL),
@@ -58,7 +73,7 @@ def describe_scheme(model: nn.Module) -> dict[str, Any]:
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
         "kv_cache_scheme": _arguments(STATIC) if is_static_cache else None,
-        "ignore": sorted(ignored if "lm_head" in linears else {*ignored, "lm_head"}),
+        "ignore": _ignored(model),
     }
     if cache is not None and not is_static_cache:
         settings[DYNAMIC_CACHE_KEY] = _arguments(BY_TOKEN)

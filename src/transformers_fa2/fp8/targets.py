@@ -4,13 +4,28 @@ from typing import Any
 
 from torch import nn
 
+from ..layers.spec import Decoder
 from ..models import FAMILIES, spec_of
 from .linear import Fp8Linear
+
+# Matches a router, the experts and all that they hold, under transformers' names, a checkpoint's and vLLM's.
+EXPERTS_PATTERN = r".*\.(gate|experts)(\..*)?$"
+
+
+def text_decoder(model: Any) -> Decoder:
+    """The model's decoder, which may sit beside a vision tower."""
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+def has_experts(model: Any) -> bool:
+    """Whether any layer is a mixture of experts. FP8 leaves those and their routers as they are."""
+    spec = spec_of(model.config)
+    return spec is not None and any(spec.has_experts(module) for module in model.modules())
 
 
 def attention_modules(model: Any) -> dict[str, nn.Module]:
     """By their names in the decoder."""
-    return {f"layers.{index}.self_attn": layer.self_attn for index, layer in enumerate(model.base_model.layers)}
+    return {f"layers.{index}.self_attn": layer.self_attn for index, layer in enumerate(text_decoder(model).layers)}
 
 
 def linear_groups(model: Any) -> list[dict[str, nn.Linear]]:
@@ -23,7 +38,7 @@ def linear_groups(model: Any) -> list[dict[str, nn.Linear]]:
         ("mlp", spec.mlp_inputs),
         ("mlp", [spec.mlp_output]),
     )
-    decoder = model.base_model
+    decoder = text_decoder(model)
     return [
         {(path := f"layers.{index}.{owner}.{name}"): decoder.get_submodule(path) for name in names}
         for index, layer in enumerate(decoder.layers)

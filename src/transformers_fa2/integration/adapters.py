@@ -13,7 +13,7 @@ from .wrapping import Change, Method, wrap
 _METHODS = ("LORA", "LN_TUNING", "TRAINABLE_TOKENS")
 _INITIALISATIONS = (True, False, "gaussian", "orthogonal", "eva", "nora")
 # These options of `LoraConfig` read it, or take their type from it.
-_OPTIONS = ("use_dora", "use_bdlora", "kasa_config", "velora_config", "target_parameters")
+_OPTIONS = ("use_dora", "use_bdlora", "kasa_config", "velora_config")
 
 
 def changes(peft: Any) -> Iterator[Change]:
@@ -25,7 +25,7 @@ def changes(peft: Any) -> Iterator[Change]:
 
 
 def _inject_adapter(tuner: Any, stock: Method, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-    if is_quantized(model) and (setting := _setting_that_reads_weights(tuner.peft_config[adapter_name])):
+    if is_quantized(model) and (setting := _setting_that_reads_weights(model, tuner.peft_config[adapter_name])):
         del tuner.peft_config[adapter_name]  # PEFT has noted the adapter, and has not touched a layer yet
         raise ValueError(
             f"{setting} is not supported over FP8 weights, since PEFT would read them without their scales. Use plain "
@@ -34,11 +34,15 @@ def _inject_adapter(tuner: Any, stock: Method, model: nn.Module, adapter_name: s
     return stock(model, adapter_name, *args, **kwargs)
 
 
-def _setting_that_reads_weights(config: Any) -> str | None:
+def _setting_that_reads_weights(model: nn.Module, config: Any) -> str | None:
     if config.peft_type not in _METHODS:
         return type(config).__name__
     if (initialisation := getattr(config, "init_lora_weights", True)) not in _INITIALISATIONS:
         return f"init_lora_weights={initialisation!r}"
+    # LoRA on a parameter adds to its values, which is harmless for experts, since they are not in FP8.
+    targets = tuple(f".{target}" for target in getattr(config, "target_parameters", None) or ())
+    if any(f".{name}.weight".endswith(targets) for name, it in model.named_modules() if isinstance(it, Fp8Linear)):
+        return "target_parameters"
     return next((option for option in _OPTIONS if getattr(config, option, None)), None)
 
 

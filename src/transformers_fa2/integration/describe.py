@@ -9,6 +9,7 @@ from torch import nn
 from ..attention.function import attention_dtype, is_attention_replaced
 from ..attention.settings import is_flash, settings_of
 from ..fp8 import Fp8Linear
+from ..fp8.targets import has_experts
 from ..layers.attention import fp8_cache_scales
 from ..layers.lora import is_lora, why_peft_runs
 from ..layers.spec import Decoder, DecoderSpec
@@ -84,7 +85,8 @@ def _family_lines(model: nn.Module, decoder: Decoder, spec: DecoderSpec, attenti
         inputs = "a scale for each token" if linear.input_scale is None else "static scales"
         is_fast = has_fp8_tensor_cores(device) and dtype in HALF_TYPES
         how = "multiplied on FP8 tensor cores" if is_fast else "expanded for each use, for lack of FP8 tensor cores"
-        yield f"  FP8 weights: {how}; inputs have {inputs}"
+        experts = "; experts and routers stay in 16 bits" if has_experts(decoder) else ""
+        yield f"  FP8 weights: {how}; inputs have {inputs}{experts}"
     if scales := fp8_cache_scales(attention):
         yield "  FP8 cache: " + ("a scale for each token's head" if scales[0] is None else "static scales")
     if reasons := [why_peft_runs(module, device, dtype, backend) for module in decoder.modules() if is_lora(module)]:

@@ -5,13 +5,14 @@ from typing import Any
 
 from transformers import PreTrainedModel, modeling_utils
 from transformers.quantizers import HfQuantizer
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
 from ..attention.settings import is_flash
 from ..fp8 import checkpoint, is_quantized
 from ..fp8.scheme import METHOD, Scheme, describe_scheme, read_scheme
 from ..models import spec_of
-from .pretrained import LOADING
+from .pretrained import LOADING, Loading
 from .wrapping import Change, Method, wrap, wrap_function
 
 # What stock's quantizers add to the name of an 8-bit weight to find its scale.
@@ -20,6 +21,8 @@ _SCALE_SUFFIXES = {
     QuantizationMethod.FBGEMM_FP8: "_scale",
     QuantizationMethod.FP8: "_scale_inv",
 }
+# The keywords of `from_pretrained` that say where its files are.
+_DOWNLOAD_OPTIONS = ("cache_dir", "proxies", "local_files_only", "token", "revision", "subfolder")
 
 
 class Fp8Config(QuantizationConfigMixin):
@@ -33,15 +36,15 @@ class Fp8Quantizer(HfQuantizer):
     is_trainable = True  # through adapters
     is_compileable = True
 
-    def __init__(self, settings: dict[str, Any], scheme: Scheme) -> None:
+    def __init__(self, settings: dict[str, Any], scheme: Scheme, key_mapping: dict[str, str] | None) -> None:
         super().__init__(Fp8Config(**settings), pre_quantized=True)
-        self.scheme = scheme
+        self.scheme, self.key_mapping = scheme, key_mapping
 
     def is_serializable(self) -> bool:
         return True
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
-        checkpoint.prepare(model, self.scheme, kwargs.get("checkpoint_files"))
+        checkpoint.prepare(model, self.scheme, kwargs["checkpoint_files"], self.key_mapping)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         if (model.tp_size or 1) > 1:
@@ -60,19 +63,40 @@ def changes() -> Iterator[Change]:
 
 
 def _is_ours(config: Any) -> bool:
-    return is_flash(config) and spec_of(config) is not None
+    return spec_of(config) is not None and is_flash(config.get_text_config())
 
 
 def _get_quantizer(stock: Method, kwargs: dict[str, Any]) -> Any:
-    config = kwargs["config"]
-    settings = getattr(config, "quantization_config", None)
-    if _is_ours(config) and settings is None and (loading := LOADING.get()) is not None:
+    config, loading = kwargs["config"], LOADING.get()
+    if loading is None or not _is_ours(config):
+        return stock(**kwargs)
+    if (settings := getattr(config, "quantization_config", None)) is None:
         settings = loading.read_json("hf_quant_config.json")  # where ModelOpt kept them until its release 0.29
-    if _is_ours(config) and isinstance(settings, dict):
+    if isinstance(settings, dict):
         _refuse_quantized_queries(settings)
-        if kwargs["quantization_config"] is None and (scheme := read_scheme(settings)):
-            return Fp8Quantizer(settings, scheme), config, kwargs["device_map"]
+        scheme = read_scheme(settings) if kwargs["quantization_config"] is None else None
+        if scheme and checkpoint.can_load(_checkpoint_files(loading, config)):
+            return Fp8Quantizer(settings, scheme, loading.keywords.get("key_mapping")), config, kwargs["device_map"]
     return stock(**kwargs)
+
+
+def _checkpoint_files(loading: Loading, config: Any) -> list[str]:
+    """Stock finds them only after it has chosen a quantizer, and then has them in its cache."""
+    source, keywords = loading.source, loading.keywords
+    if loading.read_json(CONFIG_NAME) is None and (adapter := loading.read_json(ADAPTER_CONFIG_NAME)):
+        source = adapter["base_model_name_or_path"]
+    options: Any = {name: keywords[name] for name in _DOWNLOAD_OPTIONS if name in keywords}
+    files, _ = modeling_utils._get_resolved_checkpoint_files(
+        source,
+        variant=keywords.get("variant"),
+        gguf_file=keywords.get("gguf_file"),
+        use_safetensors=keywords.get("use_safetensors"),
+        user_agent=None,
+        is_remote_code=False,
+        transformers_explicit_filename=getattr(config, "transformers_weights", None),
+        download_kwargs=options,
+    )
+    return files or []
 
 
 def _load_weights(stock: Method, kwargs: dict[str, Any]) -> Any:
