@@ -89,8 +89,10 @@ def main(
     base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="flash_attention_2")
     tokenizer = AutoTokenizer.from_pretrained(model)
     if tokenizer.eos_token is None:  # as Persimmon's; TRL ends each text with it, and pads with it
-        tokenizer.eos_token_id = base.config.eos_token_id
-    lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+        tokenizer.eos_token_id = base.config.get_text_config().eos_token_id
+    # Text never reaches a vision tower, and DDP raises on adapters that get no gradient.
+    unused = r".*\.vision_tower\..*" if hasattr(base.base_model, "vision_tower") else None
+    lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear", exclude_modules=unused)
     trainer = SFTTrainer(base, arguments, train_dataset=dataset, processing_class=tokenizer, peft_config=lora)
     tokenized = trainer.train_dataset
     trainer.train_dataset = tokenized.map(

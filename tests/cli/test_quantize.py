@@ -16,7 +16,9 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.cli.test_cli import TinyModelFolder, run
+from tests.fp8.test_experts_and_vision import multimodal_gemma
 from tests.model_tester import random_ids
+from tests.models.granite import test_modeling_granite
 from tests.testing_utils import DEVICE
 from transformers_fa2 import fp8
 
@@ -53,6 +55,32 @@ class QuantizeTest(TinyModelFolder, unittest.TestCase):
         exact, rounded = (output.logits[0, :-1].log_softmax(-1) for output in outputs)
         divergence = F.kl_div(rounded, exact, reduction="batchmean", log_target=True).item()
         self.assertAlmostEqual(after["KL divergence"] / divergence, 1, delta=0.05)
+
+    def saved_with_the_tokenizer(self, model):
+        model.save_pretrained(folder := self.work / "model")
+        PreTrainedTokenizerFast.from_pretrained(self.folder).save_pretrained(folder)
+        return folder
+
+    @torch.no_grad()
+    def test_the_report_accounts_for_a_head_that_scales_its_logits(self):
+        model = test_modeling_granite.GraniteModelTester().eager_model()
+        sizes = "--calibration-tokens", 30, "--evaluation-tokens", 50
+        self.quantize(*sizes, "--json", self.work / "report.json", model=self.saved_with_the_tokenizer(model))
+        ((before, _),) = json.loads((self.work / "report.json").read_text())["tables"].values()
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(self.output)
+        unseen = tokenizer(self.text.read_text(), return_tensors="pt").input_ids[:, 30:80].to(DEVICE)
+        self.assertAlmostEqual(math.log(before["perplexity"]), model(unseen, labels=unseen).loss.item(), delta=1e-3)
+
+    def test_a_multimodal_model_keeps_its_processor_and_generates(self):
+        folder = self.saved_with_the_tokenizer(multimodal_gemma())
+        (folder / "processor_config.json").write_text(settings := '{"image_seq_length": 4}')
+        self.assertEqual(self.quantize(model=folder).exit_code, 0)
+        self.assertEqual((self.output / "processor_config.json").read_text(), settings)
+        saved = AutoModelForCausalLM.from_pretrained(self.output, attn_implementation="flash_attention_2").to(DEVICE)
+        self.assertTrue(fp8.is_quantized(saved.model.language_model))
+        tokens = saved.generate(torch.tensor([[5, 6]], device=DEVICE), max_new_tokens=3)[0].tolist()
+        result = run("generate", self.output, "w5 w6", "--max-new-tokens", 3, "--dtype", "float32")
+        self.assertEqual(result.stdout.split(), [f"w{token}" for token in tokens])
 
     def test_a_file_as_people_save_it_gives_the_same_checkpoint(self):
         expected = self.quantize().stdout, (self.output / "model.safetensors").read_bytes()

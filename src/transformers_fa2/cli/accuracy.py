@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..models import spec_of
+
 # Logits are made for this many tokens at a time.
 CHUNK_TOKENS = 256
 
@@ -22,11 +24,14 @@ def last_states(model: Any, batches: Iterable[Tensor]) -> list[Tensor]:
 def compare(model: Any, batches: list[Tensor], before: list[Tensor], after: list[Tensor]) -> list[dict[str, Any]]:
     """Each model's perplexity, and its mean KL divergence from the unquantized one, in nats."""
     targets, head = torch.cat([batch[:, 1:].flatten() for batch in batches]), model.get_output_embeddings()
+    spec = spec_of(model)
+    assert spec is not None
     sums = torch.zeros(2, 2, dtype=torch.float64)
     for tokens, *states in zip(
         *(it.split(CHUNK_TOKENS) for it in (targets, *map(torch.cat, (before, after)))), strict=True
     ):
-        predictions = [head(part.to(model.device)).float().log_softmax(-1) for part in states]
+        logits = (spec.finish_logits(model.config, head(part.to(model.device))) for part in states)
+        predictions = [part.float().log_softmax(-1) for part in logits]
         for row, predicted in zip(sums, predictions, strict=True):
             row[0] += F.nll_loss(predicted, tokens.to(model.device), reduction="sum").item()
             row[1] += F.kl_div(predicted, predictions[0], reduction="sum", log_target=True).item()

@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from .. import fp8
 from ..attention.settings import FLASH_ATTENTION_2
-from ..models import FAMILIES
+from ..models import FAMILIES, spec_of
 from ..ops.availability import BackendUnavailableError, capability
 
 
@@ -59,7 +59,7 @@ def find_device(name: str | None = None) -> torch.device:
 def load_config(name: str) -> Any:
     with reported(f"cannot load {name}", Exception):  # a damaged checkpoint can fail in any way
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type not in FAMILIES:
+    if spec_of(config) is None:
         fail(f"{name} is a {config.model_type} model; the supported ones are {', '.join(FAMILIES)}.")
     return config
 

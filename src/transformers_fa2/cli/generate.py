@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.generation import BaseStreamer, StopStringCriteria
 
 from ..attention.settings import has_dynamic_rope
+from ..integration.swapping import decoder_of
 from ..ops.attention.dispatch import MAX_TOKENS
 from ..runtime.cuda_graphs import graphs_of
 from .common import DataType, fail, find_device, load_config, load_model, load_tokenizer, reported
@@ -168,7 +169,7 @@ def generate(
     target = find_device(device)
     config, tokenizer = load_config(model_name), load_tokenizer(model_name)
     start = time.perf_counter()
-    rows = _tokenize(tokenizer, config, texts, chat)  # before the weights, which take long to load
+    rows = _tokenize(tokenizer, config.get_text_config(), texts, chat)  # before the weights, which take long to load
     tokenizing = time.perf_counter() - start
     model = load_model(model_name, target, dtype.on(target), fp8)
     for name, value in ONE_SEQUENCE_A_PROMPT.items():
@@ -201,7 +202,7 @@ def generate(
                     write(f"{prompt if isinstance(prompt, str) and not chat else ''}{completion}\n\n")
     seconds = time.perf_counter() - start
 
-    graphs = graphs_of(model.base_model)
+    graphs = graphs_of(decoder_of(model))
     memory = ", ".join(f"{size / 1e9:.2f} GB {name}" for name, size in memory_bytes(target).items())
     report = (
         f"throughput: {new_tokens / seconds:.1f} tokens/s ({new_tokens} in {seconds:.2f} s, with tokenization)",

@@ -1,5 +1,6 @@
 """`transformers-fa2 quantize`."""
 
+import shutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig
+from transformers.utils import cached_file
 
 from .. import fp8
 from ..fp8.conversion import Activations
@@ -25,6 +27,8 @@ from .report import JsonOption, report
 BATCH_TOKENS = 4096
 # Lines are tokenized this many at a time, until there are enough tokens.
 BLOCK_LINES = 1024
+# What a multimodal model's processor reads, beside the tokenizer's files.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "chat_template.json")
 
 
 def _tokenize(tokenizer: Any, texts: list[Prompt], needed: int) -> list[int]:
@@ -54,6 +58,13 @@ def _batches(tokenizer: Any, tokens: list[int], length: int) -> list[Tensor]:
 
 def _shown(batches: list[Tensor], description: str) -> Iterable[Tensor]:
     return track(batches, description, console=Console(stderr=True)) if sys.stderr.isatty() else batches
+
+
+def _copy_processor(model_name: str, folder: Path) -> None:
+    """The files are copied, since loading a processor needs image libraries that may not be installed."""
+    for name in PROCESSOR_FILES:
+        if path := cached_file(model_name, name, _raise_exceptions_for_missing_entries=False):
+            shutil.copyfile(path, folder / name)
 
 
 def quantize(
@@ -88,7 +99,7 @@ def quantize(
     cut = max(len(tokens) * calibration_tokens // (calibration_tokens + evaluation_tokens), 1)
     if len(tokens) < cut + 2:
         fail(f"{calibration} has {len(tokens)} tokens, too few to calibrate on some and evaluate on others.")
-    length = min(length, model.config.max_position_embeddings)
+    length = min(length, model.config.get_text_config().max_position_embeddings)
     seen, unseen = (_batches(tokenizer, part, length) for part in (tokens[:cut], tokens[cut:]))
 
     # safetensors and tokenizers report a failed write with exceptions of their own.
@@ -105,6 +116,8 @@ def quantize(
         model.save_pretrained(draft)
         generation.to_json_file(draft / "generation_config.json")
         tokenizer.save_pretrained(draft)
+        if model.config.get_text_config() is not model.config:
+            _copy_processor(model_name, draft)
         if json_path is not None and input_among([json_path], [output, *(output / it.name for it in draft.iterdir())]):
             fail(f"cannot write {json_path}: the checkpoint needs that path.")
     report({"Accuracy on text that was not calibrated on": rows}, target, json_path)
