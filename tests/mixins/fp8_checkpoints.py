@@ -251,15 +251,20 @@ class Fp8CheckpointTesterMixin:
             self.assertRaisesRegex(ValueError, "tensor parallelism"),
         ):
             self.load_fp8(folder)
-        settings = json.loads((folder / "config.json").read_text())
-        groups = settings["quantization_config"]["config_groups"]
-        groups["queries"] = {
-            "targets": ["re:.*self_attn$"],
-            "input_activations": groups["group_0"]["input_activations"],
-        }
-        (folder / "config.json").write_text(json.dumps(settings))
-        with self.assertRaisesRegex(ValueError, "q_scale"):
-            self.load_fp8(folder)
+
+    @require_compressed_tensors
+    @torch.no_grad()
+    def test_fp8_checkpoint_with_quantized_queries_takes_the_stock_route(self):
+        from compressed_tensors.quantization import QuantizationScheme
+
+        inputs = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+        queries = QuantizationScheme(targets=["re:.*self_attn$"], input_activations=inputs)
+        folder, input_ids, mask = self.foreign_folder("FP8", True, queries=queries), random_ids(3, 6), tensor(LEFT)
+        # That package keeps one attention implementation for the process, so each model runs before the next loads.
+        expected = AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)(input_ids, mask).logits
+        ours = self.load_fp8(folder)
+        self.assertIn("model.layers.1.self_attn.q_scale", ours.state_dict())
+        self.assertLess((ours(input_ids, mask).logits - expected)[mask > 0].abs().median(), 1e-4)
 
     @require_compressed_tensors
     def test_fp8_checkpoint_with_only_its_inputs_quantized_takes_the_stock_route(self):
