@@ -1,14 +1,15 @@
 """What is particular to a mixture of experts. A tester's `routings` have more experts than are chosen."""
 
 import sys
+from unittest import mock
 
 import torch
 from parameterized import parameterized
 
 from tests.mixins.checks import DETAILS, logits_alone, packed_inputs
-from tests.model_tester import LEFT, random_ids, tensor
-from tests.testing_utils import assert_as_accurate, require_gpu
-from transformers_fa2 import patch
+from tests.model_tester import LEFT, Models, random_ids, tensor
+from tests.testing_utils import assert_as_accurate, require_gpu, skip_when_interpreted
+from transformers_fa2 import describe, patch
 from transformers_fa2.runtime.cuda_graphs import graphs_of
 
 
@@ -22,11 +23,16 @@ class ExpertsTesterMixin:
         for routing in self.tester.routings:
             with self.subTest(str(routing)):
                 models = self.routed_models(routing)
+                with mock.patch.object(torch, "topk", wraps=torch.topk) as stock_choice:
+                    models.ours.generate(random_ids(1, 1), max_new_tokens=1)
+                self.assertEqual(stock_choice.called, self.backend not in ("auto", "triton"))
+                models = self.routed_models(routing)
                 self.check_generation(models, [[1, 1, 1]], 2)
                 self.assertEqual(len(graphs_of(models.ours.model)), self.has_graphs)
 
     @parameterized.expand([(False,), (True,)])
     def test_the_router_loss_ignores_padding(self, fused_loss):
+        skip_when_interpreted(self)
         models, (inputs, input_ids, documents) = self.models(), packed_inputs()
         model = patch(models.ours, backend=self.backend, fused_loss=fused_loss).train()
         output, real = model(**inputs, output_router_logits=True), tensor(documents) > 0
@@ -66,6 +72,15 @@ class ExpertsTesterMixin:
         models.ours.config.output_router_logits = True
         self.check_generation(models, [[0, 1, 1], [1, 1, 1]], 2)
         self.assertEqual(len(graphs_of(models.ours.model)), self.has_graphs)
+
+    def test_lora_on_the_experts(self):
+        skip_when_interpreted(self)
+        targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        models = Models.of(self.lora_model(target_parameters=targets), self.backend, self.dtype)
+        self.assertIn("real tokens only: on", describe(models.ours))
+        self.check_generation(models, [[1, 1, 0], [1, 1, 1]], 2)
+        self.assertEqual(len(graphs_of(models.ours.get_decoder())), 0)
+        self.check_training(models, *packed_inputs())
 
     @require_gpu
     def test_a_large_batch_is_a_graph_too(self):

@@ -45,7 +45,8 @@ class ParityTesterMixin(ChecksMixin, Fp8ChecksMixin):
         self.check_steps(models, [[0, 1, 1, 1], [1, 1, 0, 1]], [3, 1], self.cache(kind, models.ours.config))
 
     def test_generate_with_lora(self):
-        models = Models.of(self.lora_model(target_modules="all-linear"), self.backend, self.dtype)
+        targets = self.tester.lora_targets if self.tester.routings else "all-linear"  # that would adapt the experts
+        models = Models.of(self.lora_model(target_modules=targets), self.backend, self.dtype)
         self.check_generation(models, [[1, 1, 0], [1, 1, 1]], 2)
         self.assertEqual(len(graphs_of(models.ours.get_decoder())), self.has_graphs)
 

@@ -94,7 +94,8 @@ def attention_dtype(module: Any, device: torch.device) -> torch.dtype | None:
             if weight is not None and is_float and not (config is not None and vars(config).get("_is_quantized")):
                 return weight.dtype
             before_fp8 = getattr(getattr(projection, "base_layer", projection), "unquantized_dtype", None)
-            return before_fp8 or getattr(config, "dtype", None)
+            dtype: Any = before_fp8 or getattr(config, "dtype", None)
+            return getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving turns it into a string
     return None
 
 

@@ -136,8 +136,8 @@ class BlockManager:
         """Make room for each row's next `counts` tokens of the open pass."""
         before, first = self.rows.lengths, self.rows.first.copy()
         after = before + counts
-        starts_a_page = (pages_for(after) > pages_for(before)).any()  # few decode steps do
         (rows, tokens), slot_mappings = token_ranges(before, after), []
+        starts_a_page = np.count_nonzero(tokens % PAGE_SIZE) < len(tokens)  # few decode steps do
         for group, oldest in zip(self.groups, first, strict=True):
             table = group.table
             if group.window_left >= 0:

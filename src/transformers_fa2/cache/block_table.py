@@ -20,6 +20,8 @@ def pages_for(tokens: Counts) -> Counts:
 def token_ranges(begin: Counts, end: Counts) -> tuple[Counts, Counts]:
     """The row and the index of each token from `begin[row]` to `end[row]`, row by row."""
     counts = end - begin
+    if not np.count_nonzero(counts - 1):  # a decode step, which waits for the host
+        return np.arange(len(counts)), begin
     rows = np.arange(len(counts)).repeat(counts)
     return rows, np.arange(len(rows)) + (end - counts.cumsum())[rows]
 

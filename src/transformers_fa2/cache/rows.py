@@ -31,7 +31,7 @@ class Rows:
 
     def with_columns(self, real: Flags) -> Self:
         """The lengths stay as they are, and follow as the tokens are written."""
-        padded = self.padded if real.all() else np.concatenate((self.real(), real), axis=1)
+        padded = self.padded if np.count_nonzero(real) == real.size else np.concatenate((self.real(), real), axis=1)
         return type(self)(self.lengths, self.first, padded, self.columns + real.shape[1])
 
     def cropped(self, columns: int) -> Self:

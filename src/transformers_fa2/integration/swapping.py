@@ -18,7 +18,7 @@ def decoders(model: nn.Module) -> list[tuple[Decoder, DecoderSpec]]:
 
 
 def _decoder_or_its_compiled_form(model: Any) -> Any:
-    base = model.base_model
+    base = model._modules.get(model.base_model_prefix, model)  # `base_model`, which is slow for every decode step
     return base._modules.get("language_model", base)
 
 

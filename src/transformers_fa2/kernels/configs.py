@@ -97,12 +97,12 @@ def linear_tile(tokens: int, inputs: int, outputs: int, gated: bool, fp8: bool) 
     return Tile(rows, 1024 if outputs <= inputs <= 8192 else 2048, 4, 1)
 
 
-def expert_tile(device: torch.device, tokens: int, gated: bool) -> Tile:
+def expert_tile(device: torch.device, tokens: int) -> Tile:
     """As `linear_tile`. One token has so few experts that only small tiles give each SM several programs."""
     if triton.knobs.runtime.interpret:
         return Tile(64, 64, 4, 1)
     if tokens == 1:
-        return Tile(16, 256, 2, 4) if gated else Tile(32, 128, 2, 4)
+        return Tile(16, 256, 2, 4)
     return Tile(64, 128, 4, 3) if is_hopper(device) else Tile(64, 64, 4, 3)
 
 

@@ -145,7 +145,7 @@ def expert_linear(x: Tensor, weights: Tensor, chosen: Tensor, activation: str | 
     """
     (tokens, top_k), (experts, rows, inputs) = chosen.shape, weights.shape
     outputs = rows if activation is None else rows // 2
-    out, tile = x.new_empty(tokens * top_k, outputs), expert_tile(x.device, tokens, activation is not None)
+    out, tile = x.new_empty(tokens * top_k, outputs), expert_tile(x.device, tokens)
     block_tokens = min(max(next_power_of_two(tokens), 16), BLOCK_TOKENS)
     launch_with_pdl(
         expert_kernel,

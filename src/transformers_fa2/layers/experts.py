@@ -11,7 +11,7 @@ from .spec import MixtureOfExperts
 from .user_code import is_library_code
 
 # transformers' own ways to run the experts. Any other is a kernel that the user has asked for.
-_STOCK_IMPLEMENTATIONS = (None, "eager", "grouped_mm", "batched_mm")
+_STOCK_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm")
 
 
 class Experts(NamedTuple):
@@ -52,5 +52,5 @@ def runs_without_sync(block: Any) -> bool:
     torch has such a grouped product for bf16 on Hopper. Otherwise it reads the sizes on the host, and loops.
     """
     weight = block.experts.down_proj
-    is_grouped = block.experts.config._experts_implementation == "grouped_mm"
+    is_grouped = block.experts.config._experts_implementation in ("auto", "grouped_mm")
     return is_grouped and weight.dtype == torch.bfloat16 and is_hopper(weight.device)

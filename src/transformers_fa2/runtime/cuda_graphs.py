@@ -38,8 +38,9 @@ class DecodeGraph:
 
     def load(self, step: CacheStep, inputs: tuple[Tensor, ...]) -> None:
         self.tables.load(step)
-        for buffer, tensor in zip(self.inputs, inputs, strict=True):
-            (buffer if tensor.shape == buffer.shape else buffer[: len(tensor)]).copy_(tensor)
+        rows = inputs[0].shape[0]
+        buffers = self.inputs if rows == self.inputs[0].shape[0] else [buffer[:rows] for buffer in self.inputs]
+        torch._foreach_copy_(buffers, inputs)
 
 
 class DecodeGraphs:

@@ -235,7 +235,7 @@ class ModelRunner:
         with graphs.turn(device):
             graph = graphs.get(key, shape) or DecodeGraph(cache, size, inputs)
             graph.load(step, inputs)
-            hidden = None if graph.captured is None else graph.captured.replay()[:rows].clone()
+            hidden = None if graph.captured is None else graph.captured.replay().narrow_copy(0, 0, rows)
             if self._checks_after_launch and not key.is_current():
                 self._look_at_model()
                 raise ModelChanged
