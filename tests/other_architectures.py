@@ -4,6 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from tests.model_tester import VOCAB_SIZE, randomized
+from transformers_fa2.models import FAMILIES
 
 SIZES = {"vocab_size": VOCAB_SIZE, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
@@ -12,18 +13,19 @@ LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
 
 
 def eager_model(model_type, auto_class=AutoModelForCausalLM, **settings):
+    assert model_type not in FAMILIES, f"{model_type} is a family now, so its tests need another architecture."
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **SIZES | TOKENS | settings)
     experts = {"experts_implementation": "eager"} if "num_local_experts" in settings else {}
     return randomized(auto_class.from_config(config, attn_implementation="eager", **experts))
 
 
-def qwen3():
-    return eager_model("qwen3", **DECODER, **LAYER_TYPES, use_sliding_window=True, sliding_window=3)
+def exaone4():
+    return eager_model("exaone4", **DECODER, **LAYER_TYPES, sliding_window=3)
 
 
-def gemma2():
-    return eager_model("gemma2", **DECODER, **LAYER_TYPES, sliding_window=3, attn_logit_softcapping=0.5)
+def vaultgemma():
+    return eager_model("vaultgemma", **DECODER, **LAYER_TYPES, sliding_window=3, attn_logit_softcapping=0.5)
 
 
 def gpt_oss():

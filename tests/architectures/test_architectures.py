@@ -17,9 +17,9 @@ SAMPLE = {
     # Decoders
     "llama": "text",
     "gpt2": "text",
-    "qwen2": "text",  # sliding and full layers
-    "mixtral": "text",  # experts
-    "gemma2": "text",  # soft cap
+    "exaone4": "text",  # sliding and full layers
+    "olmoe": "text",  # experts
+    "vaultgemma": "text",  # soft cap
     "gemma3n_text": "text",  # layers that share keys and values
     "gpt_oss": "text",  # sinks
     "deepseek_v3": "text",  # values narrower than keys
@@ -76,7 +76,7 @@ def plain_attention(module, query, key, value, attention_mask, scaling=None, **o
     return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "bert", "bart"])
+@pytest.mark.parametrize("name", ["exaone4", "bert", "bart"])
 def test_ignored_padding_is_wrong(name):
     def mask_without_padding(**arguments):
         return eager_mask(**arguments | {"attention_mask": None})
@@ -85,7 +85,7 @@ def test_ignored_padding_is_wrong(name):
     assert compare_with(name, plain_attention, mask_without_padding).status == WRONG
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+@pytest.mark.parametrize("name", ["vaultgemma", "gpt_oss"])
 def test_ignored_soft_cap_or_sink_is_wrong(name):
     assert compare_with(name, plain_attention).status == WRONG
 
@@ -94,7 +94,7 @@ def test_wrong_gradient_is_wrong():
     def attend(module, query, key, *arguments, **options):
         return plain_attention(module, query, key.detach(), *arguments, **options)
 
-    outcome = compare_with("qwen2", attend)
+    outcome = compare_with("exaone4", attend)
     assert outcome.status == WRONG
     assert outcome.error.endswith("(gradients)")
 
@@ -103,13 +103,13 @@ def test_error_is_reported_by_its_first_line():
     def attend(*arguments, **options):
         raise ValueError("First.\nSecond.")
 
-    outcome = compare_with("qwen2", attend)
+    outcome = compare_with("exaone4", attend)
     assert (outcome.status, outcome.error) == (RAISED, "ValueError: First. (right-padded)")
 
 
 def test_model_that_stays_on_eager_does_not_pass():
     with mock.patch("tests.architectures.comparison.twin", lambda reference, config, attention: reference):
-        assert compare("qwen2").status == NOT_REACHED
+        assert compare("exaone4").status == NOT_REACHED
 
 
 def test_type_without_flash_attention_is_not_built():

@@ -22,7 +22,8 @@ from transformers_fa2 import BackendUnavailableError, describe, patch, unpatch
 from transformers_fa2.attention import function, real_tokens
 
 DECODERS = [
-    (build.__name__, build) for build in (others.qwen3, others.gemma2, others.gpt_oss, others.gpt2, others.gpt_neo)
+    (build.__name__, build)
+    for build in (others.exaone4, others.vaultgemma, others.gpt_oss, others.gpt2, others.gpt_neo)
 ]
 
 
@@ -32,7 +33,7 @@ class AnyArchitectureTest(ChecksMixin, unittest.TestCase):
         skip_in_reference_mode(self)
         # A named back end raises for the soft cap, which it lacks.
         return Models.of(
-            build(), "auto" if build is others.gemma2 and self.backend == "triton" else self.backend, self.dtype
+            build(), "auto" if build is others.vaultgemma and self.backend == "triton" else self.backend, self.dtype
         )
 
     @parameterized.expand(DECODERS)
@@ -64,7 +65,7 @@ class AnyArchitectureTest(ChecksMixin, unittest.TestCase):
         settings = {"use_cuda_graph": False} if build is others.gpt_oss else {}  # no graph can hold its eager experts
         self.check_generate_batch(self.models_of(build), **settings)
 
-    @parameterized.expand([("qwen3", others.qwen3), ("modernbert", others.modernbert)])
+    @parameterized.expand([("exaone4", others.exaone4), ("modernbert", others.modernbert)])
     def test_the_offsets_of_a_collator(self, _, build):
         models, input_ids = self.models_of(build), random_ids(3, 6)
         examples = [{"input_ids": input_ids[row, columns].tolist()} for row, columns in document_columns(RIGHT)]
@@ -101,11 +102,11 @@ class AnyArchitectureTest(ChecksMixin, unittest.TestCase):
         }
         models.assert_same_as_stock(lambda m: m(**inputs).last_hidden_state)
 
-    @parameterized.expand([(name, side) for name in ("qwen3", "modernbert") for side in ("left", "right")])
+    @parameterized.expand([(name, side) for name in ("exaone4", "modernbert") for side in ("left", "right")])
     @require_gpu
     def test_long_padded_rows_with_gradients(self, name, side):
         """These are large enough for the Hopper kernels, which are given sequences with no keys or no queries."""
-        if name == "qwen3":
+        if name == "exaone4":
             eager = others.eager_model(name, **others.DECODER | {"head_dim": 64})
         else:
             eager = others.eager_model(name, AutoModel, hidden_size=128, intermediate_size=96, local_attention=128)
@@ -118,7 +119,7 @@ class AnyArchitectureTest(ChecksMixin, unittest.TestCase):
         models.assert_gradients_match()
 
     def test_a_head_size_that_no_kernel_has(self):
-        eager = others.eager_model("qwen3", **others.DECODER | {"head_dim": 272})
+        eager = others.eager_model("exaone4", **others.DECODER | {"head_dim": 272})
         self.check_batch(
             Models.of(eager, "torch", self.dtype), [[1, 1, 2, 2, 0]], {"attention_mask": [[1, 1, 2, 2, 0]]}
         )
@@ -182,7 +183,7 @@ class SwitchingTest(unittest.TestCase):
 
         torch.compiler.reset()
         eager, inputs = (
-            others.qwen3(),
+            others.exaone4(),
             {"input_ids": random_ids(3, 6), "attention_mask": tensor(LEFT), "max_new_tokens": 5},
         )
         expected = eager.generate(**inputs)

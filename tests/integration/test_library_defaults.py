@@ -11,7 +11,7 @@ import accelerate
 import peft
 import torch
 from parameterized import parameterized
-from transformers import AutoModelForCausalLM, Qwen3Config, modeling_utils
+from transformers import AutoModelForCausalLM, Exaone4Config, modeling_utils
 
 from tests.fast_paths import assert_fast_paths_are_on
 from tests.model_tester import random_ids
@@ -89,7 +89,7 @@ class HubKernelsTest(SavedModel, unittest.TestCase):
 
     def test_another_architecture_loads_when_they_cannot_be_downloaded(self):
         self.repository.load.side_effect = OSError("The Hub cannot be reached.")
-        config = Qwen3Config(hidden_size=32, intermediate_size=32, num_hidden_layers=1, vocab_size=128)
+        config = Exaone4Config(hidden_size=32, intermediate_size=32, num_hidden_layers=1, vocab_size=128)
         AutoModelForCausalLM.from_config(config).save_pretrained(self.folder)
         self.assertFalse(self.runs_hub_kernels(self.load().train().eval()))
         self.repository.load.assert_called_once()

@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 
 from tests.mixins.checks import DETAILS, ChecksMixin
 from tests.model_tester import LEFT, RIGHT, Models, random_ids, tensor
-from tests.other_architectures import qwen3
+from tests.other_architectures import exaone4
 from tests.testing_utils import DEVICE, ON_GPU
 from tests.training.common import TESTERS
 from transformers_fa2 import FlashCache, describe, patch
@@ -60,7 +60,7 @@ class OtherCodeTest(ChecksMixin, unittest.TestCase):
 
             return wrapper
 
-        models = self.models() if is_family else Models.of(qwen3(), self.backend, self.dtype)
+        models = self.models() if is_family else Models.of(exaone4(), self.backend, self.dtype)
         models.ours.generate(random_ids(3, 6), max_new_tokens=3)  # on a GPU this leaves a graph
         halve_attention(models)
         self.install_wrapper(place, halving)

@@ -19,7 +19,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 def results():
-    for model_type in ("llama", "mistral", "phi", "persimmon", "qwen2"):
+    for model_type in ("llama", "mistral", "phi", "persimmon", "exaone4"):
         for attention in ("sdpa", "eager"):
             torch.manual_seed(0)
             sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)

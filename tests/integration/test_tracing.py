@@ -17,7 +17,7 @@ from transformers_fa2 import flash_attn_func, patch
 
 BUILDERS = {
     "mistral": lambda: TESTERS["mistral"].eager_model(sliding_window=3),
-    "qwen3": others.qwen3,
+    "exaone4": others.exaone4,
     "modernbert": others.modernbert,
 }
 SEEN_MASK, NEW_MASK = [[1] * 6] * 2, [[0, 1, 1, 1, 1, 1], [1, 1, 2, 2, 2, 0]]
