@@ -1,5 +1,6 @@
 """The test classes that upstream_tests.py hands to pytest. The sdist has the mixin, but no model's tester."""
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -21,32 +22,44 @@ if os.environ.get("TRANSFORMERS_TEST_DEVICE") == "cpu":
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
 common = importlib.import_module("upstream.test_modeling_common")
 
-HEADS = "Model", "ForCausalLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"
+VOCAB_SIZE = 99
+# A family takes those of these settings that its config has.
+TINY = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "query_pre_attn_scalar": 16,
+    # The tests of equivalence shrink the window to two tokens, but only where one is switched on.
+    "use_sliding_window": True,
+    "sliding_window": 4096,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_experts": 4,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    # Newer releases set the norms' epsilon to 1, and the default weights then pass with any attention.
+    "initializer_range": 0.1,
+    "rms_norm_eps": 1.0,
+    "layer_norm_eps": 1.0,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 
 
 class ModelTester:
-    batch_size, seq_length, vocab_size = 13, 7, 99
+    batch_size, seq_length, vocab_size = 13, 7, VOCAB_SIZE
 
-    def __init__(self, model_type):
-        self.model_type = model_type
+    def __init__(self, config_class):
+        self.config_class = config_class
 
     def prepare_config_and_inputs_for_common(self):
-        config = transformers.AutoConfig.for_model(
-            self.model_type,
-            vocab_size=self.vocab_size,
-            hidden_size=64,
-            intermediate_size=128,
-            num_hidden_layers=2,
-            num_attention_heads=4,
-            # Newer releases set the norms' epsilon to 1, and the default weights then pass with any attention.
-            initializer_range=0.1,
-            rms_norm_eps=1.0,
-            layer_norm_eps=1.0,
-            pad_token_id=0,
-            bos_token_id=1,
-            eos_token_id=2,
-            **({} if self.model_type == "persimmon" else {"num_key_value_heads": 2}),
-        )
+        names = {field.name for field in dataclasses.fields(self.config_class)}
+        config = self.config_class(**{name: value for name, value in TINY.items() if name in names})
         input_ids = common.ids_tensor([self.batch_size, self.seq_length], self.vocab_size)
         return config, {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids).tril()}
 
@@ -71,19 +84,25 @@ def on_our_attention(test):
 
 def case_for(model_type):
     """A test class with the mixin's FlashAttention-2 tests, and none of its others."""
-    architecture = load_spec(model_type).decoder.__name__.removesuffix("Model")
+    spec = load_spec(model_type)
+    config_class = spec.decoder.config_class
     members = {
         name: on_our_attention(test) if "flash_attn_2" in name or "flash_attention_2" in name else None
         for name, test in vars(common.ModelTesterMixin).items()
         if name.startswith("test_") and callable(test)
     }
-    names = [architecture + head for head in HEADS]
+    heads = (
+        transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING.get(config_class, None),
+        transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING.get(config_class, None),
+    )
     members |= {
-        "model_tester": ModelTester(model_type),
-        "all_model_classes": tuple(getattr(transformers, name) for name in names if hasattr(transformers, name)),
-        "_torch_compile_train_cls": getattr(transformers, f"{architecture}ForCausalLM"),
+        "model_tester": ModelTester(config_class),
+        "all_model_classes": tuple(filter(None, (spec.decoder, spec.causal_lm, spec.sequence_classifier, *heads))),
+        "_torch_compile_train_cls": spec.causal_lm,
     }
-    return type(f"{architecture}ModelTest", (common.ModelTesterMixin, unittest.TestCase), members)
+    return type(f"{spec.decoder.__name__}Test", (common.ModelTesterMixin, unittest.TestCase), members)
 
 
-globals().update({case.__name__: case for case in map(case_for, FAMILIES)})
+# upstream_tests.py names a sample here, or leaves it empty for every family.
+families = os.environ.get("UPSTREAM_FAMILIES", "").split() or FAMILIES
+globals().update({case.__name__: case for case in map(case_for, families)})

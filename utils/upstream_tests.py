@@ -1,4 +1,4 @@
-"""Run the FlashAttention-2 tests of transformers' own `ModelTesterMixin` on this package's four models.
+"""Run the FlashAttention-2 tests of transformers' own `ModelTesterMixin` on this package's families.
 
 They come from the sdist of the installed release, which is kept in tests/.cache. Other arguments go to pytest.
 """
@@ -19,6 +19,8 @@ UTILS = Path(__file__).resolve().parent
 CACHE = UTILS.parent / "tests/.cache"
 # The mixin's module imports these, and the sdist leaves them out.
 STAND_INS = {"exporters/test_export.py": "ExportTesterMixin", "generation/test_utils.py": "GenerationTesterMixin"}
+# What `--cpu` runs by default, since CI has no time for every family.
+CPU_SAMPLE = "llama", "persimmon", "qwen3", "gemma3_text"
 PYTEST_OPTIONS = "-rfEs", "--show-capture=stderr", "-W", "ignore::pytest.PytestUnknownMarkWarning"
 
 
@@ -56,6 +58,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--download", metavar="VERSION", help="only fetch that release's sdist, for an offline machine")
     parser.add_argument("--cpu", action="store_true", help="run on the CPU, lifting the tests' demand for a GPU")
+    parser.add_argument("--all", action="store_true", help="run every family with --cpu too, and not just a sample")
     options, pytest_arguments = parser.parse_known_args()
     if options.download:
         print(sdist(options.download))
@@ -65,6 +68,7 @@ def main():
     os.environ.update(RUN_SLOW="1", HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
     if options.cpu:
         os.environ.update(TRANSFORMERS_TEST_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
+    os.environ["UPSTREAM_FAMILIES"] = " ".join(CPU_SAMPLE) if options.cpu and not options.all else ""
     version, tally = importlib.metadata.version("transformers"), Tally()
     with tempfile.TemporaryDirectory() as folder:
         unpack(version, Path(folder, "upstream"))
