@@ -1,5 +1,6 @@
 """Trained weights against stock eager attention."""
 
+import gc
 import importlib.util
 import unittest
 from unittest import mock
@@ -24,8 +25,10 @@ from tests.testing_utils import (
     skip_when_interpreted,
     slow,
 )
-from transformers_fa2 import LlamaFlashAttention2
+from transformers_fa2 import FlashCache, LlamaFlashAttention2, patch
 from transformers_fa2.attention import function
+from transformers_fa2.compat import CACHE
+from transformers_fa2.models import FAMILIES
 
 
 @on_every_backend
@@ -97,6 +100,34 @@ class WholeCheckpointTest(unittest.TestCase):
         self.assertIsInstance(ours.model.model.layers[0].self_attn, LlamaFlashAttention2)
         settings = {"max_new_tokens": 6, "do_sample": False}
         self.assertEqual(ours(TEXTS[:2], batch_size=2, **settings), stock(TEXTS[:2], **settings))
+
+
+@slow
+@require_hub
+class LargeCheckpointTest(unittest.TestCase):
+    """Each takes 10 to 12 GB in fp32, so one copy of the model is switched between the two attentions."""
+
+    @parameterized.expand([("smollm3", "HuggingFaceTB/SmolLM3-3B"), ("granite", "ibm-granite/granite-3.3-2b-instruct")])
+    @torch.no_grad()
+    def test_logits_and_greedy_tokens(self, family, name):
+        self.addCleanup(gc.collect)  # the next checkpoint may not fit beside this one
+        tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+        batch = tokenizer(TEXTS[:2], padding=True, return_tensors="pt").to(DEVICE)
+        self.assertFalse(batch.attention_mask.all())
+        model = load_model(name, "eager", dtype=torch.float32).to(DEVICE)
+
+        def run():
+            generated = model.generate(**batch, max_new_tokens=4, do_sample=False, eos_token_id=None, **DETAILS)
+            return model(**batch).logits[batch.attention_mask > 0], generated
+
+        expected_logits, expected = run()
+        patch(model)
+        self.assertEqual(type(model.model.layers[0].self_attn).__name__, FAMILIES[family])
+        logits, generated = run()
+        self.assertIsInstance(generated[CACHE], FlashCache)
+        torch.testing.assert_close(logits, expected_logits, atol=1e-3, rtol=0)
+        torch.testing.assert_close(generated.logits, expected.logits, atol=1e-3, rtol=0)
+        self.assertEqual(generated.sequences.tolist(), expected.sequences.tolist())
 
 
 @require_hub
