@@ -22,6 +22,8 @@
   sections:
   - local: architectures
     title: Architectures
+  - local: model_doc/gemma
+    title: Gemma
   - local: model_doc/gemma2
     title: Gemma 2
   - local: model_doc/gemma3_text

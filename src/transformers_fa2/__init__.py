@@ -35,6 +35,7 @@ with naming_the_supported_range():
     del install
 
 if TYPE_CHECKING:
+    from .models.gemma import GemmaFlashAttention2
     from .models.gemma2 import Gemma2FlashAttention2
     from .models.gemma3_text import Gemma3FlashAttention2
     from .models.granite import GraniteFlashAttention2
@@ -58,6 +59,7 @@ __all__ = [
     "FlashCache",
     "Gemma2FlashAttention2",
     "Gemma3FlashAttention2",
+    "GemmaFlashAttention2",
     "GraniteFlashAttention2",
     "LlamaFlashAttention2",
     "MinistralFlashAttention2",

@@ -9,6 +9,7 @@ from ..layers.spec import DecoderSpec
 
 # Each family's model type, which is the name of its folder, and its public attention class.
 FAMILIES = {
+    "gemma": "GemmaFlashAttention2",
     "gemma2": "Gemma2FlashAttention2",
     "gemma3_text": "Gemma3FlashAttention2",
     "granite": "GraniteFlashAttention2",
