@@ -15,7 +15,7 @@ from tests.mixins.caches import CacheTesterMixin
 from tests.mixins.fp8 import Fp8SchemesTesterMixin, Fp8TesterMixin
 from tests.mixins.generation import GenerationTesterMixin
 from tests.mixins.graphs import GraphTesterMixin
-from tests.mixins.loading import LoadingBehaviourMixin, LoadingParityMixin
+from tests.mixins.loading import LoadingBasicsMixin, LoadingBehaviourMixin, LoadingParityMixin
 from tests.mixins.parity import ParityTesterMixin, UnusualModelsTesterMixin
 from tests.mixins.training import TrainingTesterMixin
 from tests.model_tester import LEFT, RIGHT, alone, random_ids, tensor
@@ -269,4 +269,6 @@ class BehaviourTesterMixin(
 ModelTesterMixin = BehaviourTesterMixin if RUN_SLOW else ParityTesterMixin
 # For a family whose windows work as Mistral's or Gemma 3's do. Its variants have a window too.
 SlowWindowTesterMixin = WindowTesterMixin if RUN_SLOW else type("NoTests", (), {})
-LoadingTesterMixin = LoadingBehaviourMixin if RUN_SLOW else LoadingParityMixin
+LoadingTesterMixin = LoadingBehaviourMixin if RUN_SLOW else LoadingBasicsMixin
+# For a family whose modules are named, joined or masked as no other's are.
+FullLoadingTesterMixin = LoadingBehaviourMixin if RUN_SLOW else LoadingParityMixin

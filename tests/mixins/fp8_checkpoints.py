@@ -21,9 +21,7 @@ from transformers_fa2 import describe, fp8, patch, unpatch
 from transformers_fa2.compat import CACHE
 
 
-class Fp8CheckpointParityMixin:
-    """Once for each architecture, in fp32."""
-
+class Fp8CheckpointChecksMixin:
     def fp8_folder(self, calibrated=True, **options):
         model = patch(self.tester.eager_model())
         fp8.quantize(model, fp8.measure(model, calibration()) if calibrated else None, **options)
@@ -40,6 +38,10 @@ class Fp8CheckpointParityMixin:
         input_ids = random_ids(4, 16)
         logits, others, unquantized = (it(input_ids).logits for it in (model, other, self.tester.eager_model()))
         self.assertLess(distance(logits, others), distance(others, unquantized) / 5)
+
+
+class Fp8CheckpointParityMixin(Fp8CheckpointChecksMixin):
+    """Once for each way to name and join the modules, in fp32."""
 
     def test_fp8_measure_leaves_out_padding(self):
         model, mask, input_ids = self.tester.eager_model().train(), tensor([[1, 1, 1, 0, 0], [1] * 5]), random_ids(2, 5)
@@ -253,18 +255,13 @@ class Fp8CheckpointTesterMixin:
             self.load_fp8(folder)
 
     @require_compressed_tensors
-    @torch.no_grad()
-    def test_fp8_checkpoint_with_quantized_queries_takes_the_stock_route(self):
+    def test_fp8_checkpoint_with_quantized_queries_is_refused(self):
         from compressed_tensors.quantization import QuantizationScheme
 
         inputs = {"num_bits": 8, "type": "float", "strategy": "tensor"}
         queries = QuantizationScheme(targets=["re:.*self_attn$"], input_activations=inputs)
-        folder, input_ids, mask = self.foreign_folder("FP8", True, queries=queries), random_ids(3, 6), tensor(LEFT)
-        # That package keeps one attention implementation for the process, so each model runs before the next loads.
-        expected = AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)(input_ids, mask).logits
-        ours = self.load_fp8(folder)
-        self.assertIn("model.layers.1.self_attn.q_scale", ours.state_dict())
-        self.assertLess((ours(input_ids, mask).logits - expected)[mask > 0].abs().median(), 1e-4)
+        with self.assertRaisesRegex(ValueError, "q_scale"):
+            self.load_fp8(self.foreign_folder("FP8", True, queries=queries))
 
     @require_compressed_tensors
     def test_fp8_checkpoint_with_only_its_inputs_quantized_takes_the_stock_route(self):

@@ -12,7 +12,7 @@ import transformers
 from parameterized import parameterized
 from transformers import AutoModelForCausalLM
 
-from tests.mixins.fp8_checkpoints import Fp8CheckpointParityMixin, Fp8CheckpointTesterMixin
+from tests.mixins.fp8_checkpoints import Fp8CheckpointChecksMixin, Fp8CheckpointParityMixin, Fp8CheckpointTesterMixin
 from tests.model_tester import random_ids, tensor
 from tests.testing_utils import DEVICE, load_model
 from transformers_fa2 import BackendUnavailableError, describe, patch, unpatch
@@ -20,7 +20,7 @@ from transformers_fa2 import BackendUnavailableError, describe, patch, unpatch
 FLASH = {"attn_implementation": "flash_attention_2"}
 
 
-class LoadingParityMixin(Fp8CheckpointParityMixin):
+class LoadingBasicsMixin(Fp8CheckpointChecksMixin):
     def setUp(self):
         self.eager = self.tester.eager_model()
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
@@ -70,6 +70,12 @@ class LoadingParityMixin(Fp8CheckpointParityMixin):
         self.assertEqual(inspect.signature(ours.forward), inspect.signature(stock.forward))
         self.assertIn("labels", inspect.signature(self.eager.forward).parameters)
 
+    def test_an_fp8_checkpoint_loads_again(self):
+        (model, folder), input_ids = self.fp8_folder(), random_ids(2, 7)
+        self.assertTrue(torch.equal(self.load_fp8(folder)(input_ids).logits, model(input_ids).logits))
+
+
+class LoadingParityMixin(LoadingBasicsMixin, Fp8CheckpointParityMixin):
     @parameterized.expand([("pickle", lambda model: pickle.loads(pickle.dumps(model))), ("deepcopy", copy.deepcopy)])
     def test_copy(self, _, duplicate):
         model = patch(copy.deepcopy(self.eager), backend="torch", keep_padding=True)

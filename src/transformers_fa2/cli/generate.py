@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.generation import BaseStreamer, StopStringCriteria
 
 from ..attention.settings import has_dynamic_rope
-from ..integration.swapping import decoder_of
+from ..layers.decoder import decoder_of
 from ..ops.attention.dispatch import MAX_TOKENS
 from ..runtime.cuda_graphs import graphs_of
 from .common import DataType, fail, find_device, load_config, load_model, load_tokenizer, reported

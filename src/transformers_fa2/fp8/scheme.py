@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..layers.attention import fp8_cache_scales
+from ..layers.decoder import decoder_of
 from .linear import Fp8Linear, is_quantized
-from .targets import EXPERTS_PATTERN, attention_modules, has_experts, text_decoder
+from .targets import EXPERTS_PATTERN, attention_modules, has_experts
 
 METHOD = "compressed-tensors"
 FORMAT = "float-quantized"
@@ -48,7 +49,7 @@ def _ignored(model: Any) -> list[str]:
     if "lm_head" not in linears:
         names.add("lm_head")
     patterns = [EXPERTS_PATTERN] if has_experts(model) else []
-    if (decoder := text_decoder(model)) is not model.base_model:
+    if (decoder := decoder_of(model)) is not model.base_model:
         beside = (
             name for name, part in model.base_model.named_children() if not (part is decoder or is_quantized(part))
         )

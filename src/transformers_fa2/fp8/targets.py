@@ -4,17 +4,12 @@ from typing import Any
 
 from torch import nn
 
-from ..layers.spec import Decoder
+from ..layers.decoder import decoder_of
 from ..models import FAMILIES, spec_of
 from .linear import Fp8Linear
 
 # Matches a router, the experts and all that they hold, under transformers' names, a checkpoint's and vLLM's.
 EXPERTS_PATTERN = r".*\.(gate|experts)(\..*)?$"
-
-
-def text_decoder(model: Any) -> Decoder:
-    """The model's decoder, which may sit beside a vision tower."""
-    return getattr(model.base_model, "language_model", model.base_model)
 
 
 def has_experts(model: Any) -> bool:
@@ -25,7 +20,7 @@ def has_experts(model: Any) -> bool:
 
 def attention_modules(model: Any) -> dict[str, nn.Module]:
     """By their names in the decoder."""
-    return {f"layers.{index}.self_attn": layer.self_attn for index, layer in enumerate(text_decoder(model).layers)}
+    return {f"layers.{index}.self_attn": layer.self_attn for index, layer in enumerate(decoder_of(model).layers)}
 
 
 def linear_groups(model: Any) -> list[dict[str, nn.Linear]]:
@@ -38,7 +33,7 @@ def linear_groups(model: Any) -> list[dict[str, nn.Linear]]:
         ("mlp", spec.mlp_inputs),
         ("mlp", [spec.mlp_output]),
     )
-    decoder = text_decoder(model)
+    decoder = decoder_of(model)
     return [
         {(path := f"layers.{index}.{owner}.{name}"): decoder.get_submodule(path) for name in names}
         for index, layer in enumerate(decoder.layers)

@@ -11,6 +11,7 @@ from ..attention.settings import is_flash, settings_of
 from ..fp8 import Fp8Linear
 from ..fp8.targets import has_experts
 from ..layers.attention import fp8_cache_scales
+from ..layers.decoder import decoder_of
 from ..layers.lora import is_lora, why_peft_runs
 from ..layers.spec import Decoder, DecoderSpec
 from ..ops.attention import CallKind, explain
@@ -21,7 +22,7 @@ from ..runtime.cuda_graphs import graphs_of
 from ..runtime.graph_key import GraphKey
 from ..runtime.support import FastPath, decide
 from .patch import flash_capable_modules
-from .swapping import decoder_of, decoders, sync_classes
+from .swapping import decoders, sync_classes
 
 _HEAD_PATHS = FastPath.HEAD_SKIPS_PADDING, FastPath.FUSED_LOSS
 

@@ -116,6 +116,8 @@ def _forward(spec: DecoderSpec, decoder: Decoder, stock: Method, kwargs: dict[st
         ensure_swapped(decoder, spec)
     if is_continuous_batching(kwargs) or spec.uncovered_option(decoder.config):
         return stock(**kwargs)
+    if isinstance(mask, LayerMask) and mask.is_causal is not None:
+        kwargs["is_causal"] = mask.is_causal
     return_dict = kwargs.pop("return_dict", None)
     if isinstance(cache, FlashCache):
         outputs, metadata = _forward_over_pages(spec, decoder, stock, kwargs, request)

@@ -17,6 +17,7 @@ from transformers.masking_utils import create_masks_for_generate
 from ..attention.settings import has_dynamic_rope, is_flash
 from ..cache import FlashCache
 from ..compat import CACHE
+from ..layers.decoder import decoder_of, has_compiled_decoder
 from ..layers.spec import DecoderSpec
 from ..layers.user_code import Obstacle, has_hooks, is_library_code
 from ..models import spec_of
@@ -25,7 +26,7 @@ from ..runtime.sampling import without_padding
 from ..runtime.support import FastPath, decide, report_lost_graphs
 from .left_padding import LeftPadding
 from .prefix_reuse import fit_to_prompt
-from .swapping import decoder_of, ensure_swapped, has_compiled_decoder, is_family_language_model
+from .swapping import ensure_swapped, is_family_language_model
 from .wrapping import Change, Method, wrap_flash, wrap_function
 
 

@@ -15,13 +15,14 @@ from ..attention.from_inputs import describe_batch
 from ..attention.metadata import AttentionMetadata
 from ..attention.settings import is_flash, settings_of
 from ..compat import CACHE, is_continuous_batching, kept_columns
+from ..layers.decoder import decoder_of
 from ..layers.spec import DecoderSpec
 from ..ops.host_copy import upload
 from ..ops.loss import cross_entropy, head_cross_entropy, standing_for
 from ..runtime.support import FastPath, decide
 from .forward import HEAD_REQUEST, HeadRequest, describe_inputs, wants_router_logits
 from .labels import drop_loss_terms, ignored_label, mask_labels, targets_of, term_count
-from .swapping import decoder_of, has_flash_decoder, is_family_language_model
+from .swapping import has_flash_decoder, is_family_language_model
 from .wrapping import Change, Method, wrap, wrap_flash
 
 logger = logging.get_logger(__name__)

@@ -25,6 +25,7 @@ _MISSTATE_CAUSALITY = tuple(
         "aimv2",
         "gemma",
         "gemma2",
+        "gemma3",
         "moonshine",
         "moonshine_streaming",
         "pegasus_x",

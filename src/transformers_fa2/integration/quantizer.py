@@ -10,7 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin, Quan
 
 from ..attention.settings import is_flash
 from ..fp8 import checkpoint, is_quantized
-from ..fp8.scheme import Scheme, describe_scheme, read_scheme
+from ..fp8.scheme import METHOD, Scheme, describe_scheme, read_scheme
 from ..models import spec_of
 from .pretrained import LOADING, Loading
 from .wrapping import Change, Method, wrap, wrap_function
@@ -72,8 +72,9 @@ def _get_quantizer(stock: Method, kwargs: dict[str, Any]) -> Any:
         return stock(**kwargs)
     if (settings := getattr(config, "quantization_config", None)) is None:
         settings = loading.read_json("hf_quant_config.json")  # where ModelOpt kept them until its release 0.29
-    if isinstance(settings, dict) and kwargs["quantization_config"] is None:
-        scheme = read_scheme(settings)
+    if isinstance(settings, dict):
+        _refuse_quantized_queries(settings)
+        scheme = read_scheme(settings) if kwargs["quantization_config"] is None else None
         if scheme and checkpoint.can_load(_checkpoint_files(loading, config)):
             return Fp8Quantizer(settings, scheme, loading.keywords.get("key_mapping")), config, kwargs["device_map"]
     return stock(**kwargs)
@@ -140,3 +141,15 @@ def _save_pretrained(model: PreTrainedModel, stock: Method, *args: Any, **kwargs
     finally:
         del settings["quantization_config"]
         settings.update({} if previous is None else {"quantization_config": previous})
+
+
+def _refuse_quantized_queries(settings: dict[str, Any]) -> None:
+    """For a `q_scale`, compressed-tensors would switch the model to an attention implementation of its own."""
+    groups = (settings.get("config_groups") or {}).values() if settings.get("quant_method") == METHOD else ()
+    for group in groups:
+        is_weightless = isinstance(group, dict) and group.get("input_activations") and not group.get("weights")
+        if is_weightless and group.get("targets") != ["Linear"]:
+            raise ValueError(
+                f"This checkpoint quantizes the queries of {', '.join(group.get('targets', ()))} (q_scale), which "
+                'flash_attention_2 does not do. Load it with attn_implementation="sdpa".'
+            )

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..attention.settings import SETTINGS_ATTRIBUTE, is_flash
+from ..layers.decoder import decoder_of
 from ..layers.spec import Decoder, DecoderSpec
 from ..layers.stand_in import CONFIG_ATTRIBUTE, change_class
 from ..models import spec_of
@@ -15,22 +16,6 @@ def decoders(model: nn.Module) -> list[tuple[Decoder, DecoderSpec]]:
     """The families' decoders in `model`, which may be one or hold some, each with its spec."""
     found = ((module, spec_of(module)) for module in model.modules() if "config" in vars(module))
     return [(module, spec) for module, spec in found if spec is not None and isinstance(module, spec.decoder)]
-
-
-def _decoder_or_its_compiled_form(model: Any) -> Any:
-    base = model._modules.get(model.base_model_prefix, model)  # `base_model`, which is slow for every decode step
-    return base._modules.get("language_model", base)
-
-
-def decoder_of(model: Any) -> Decoder:
-    """The decoder of a model with a head, also where it has been compiled by itself or sits beside a vision tower."""
-    held = _decoder_or_its_compiled_form(model)
-    compiled = held._modules.get("_orig_mod")
-    return held if compiled is None else compiled._modules.get("language_model", compiled)
-
-
-def has_compiled_decoder(model: Any) -> bool:
-    return "_orig_mod" in _decoder_or_its_compiled_form(model)._modules
 
 
 def has_flash_decoder(model: Any) -> bool:

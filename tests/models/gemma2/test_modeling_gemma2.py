@@ -1,8 +1,10 @@
 import unittest
 
-from tests.model_tester import SLIDING_THEN_FULL, ModelTester
+from transformers.masking_utils import create_bidirectional_mask
+
+from tests.model_tester import LEFT, SLIDING_THEN_FULL, ModelTester, random_ids, tensor
 from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
-from tests.testing_utils import on_every_backend
+from tests.testing_utils import on_every_backend, skip_when_interpreted
 from transformers_fa2 import Gemma2FlashAttention2
 
 
@@ -27,6 +29,17 @@ class Gemma2ModelTester(ModelTester):
 @on_every_backend
 class Gemma2ModelTest(ModelTesterMixin, SlowWindowTesterMixin, unittest.TestCase):
     tester = Gemma2ModelTester()
+
+    def test_a_bidirectional_mask_from_an_outer_model(self):
+        skip_when_interpreted(self)
+        models, input_ids, mask = self.models(), random_ids(3, 6), tensor(LEFT)
+
+        def states(model):
+            embeds = model.model.embed_tokens(input_ids)
+            bidirectional = create_bidirectional_mask(model.config, embeds, mask)
+            return model.model(inputs_embeds=embeds, attention_mask=bidirectional, use_cache=False)[0][mask > 0]
+
+        models.assert_same_as_stock(states)
 
 
 class Gemma2LoadingTest(LoadingTesterMixin, unittest.TestCase):

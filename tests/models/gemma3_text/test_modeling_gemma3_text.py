@@ -1,7 +1,7 @@
 import unittest
 
 from tests.model_tester import SLIDING_THEN_FULL, ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, WindowTesterMixin
+from tests.test_modeling_common import FullLoadingTesterMixin, ModelTesterMixin, WindowTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import Gemma3FlashAttention2
 
@@ -32,5 +32,5 @@ class Gemma3ModelTest(ModelTesterMixin, WindowTesterMixin, unittest.TestCase):
     tester = Gemma3ModelTester()
 
 
-class Gemma3LoadingTest(LoadingTesterMixin, unittest.TestCase):
+class Gemma3LoadingTest(FullLoadingTesterMixin, unittest.TestCase):
     tester = Gemma3ModelTester()

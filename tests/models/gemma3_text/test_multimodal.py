@@ -32,9 +32,9 @@ def with_images(mask, first_columns):
 
 @on_every_backend
 class MultimodalGemma3Test(ChecksMixin, unittest.TestCase):
-    def models(self, auto_class=AutoModelForCausalLM, **changes):
+    def models(self, auto_class=AutoModelForCausalLM, text_options=None, **changes):
         skip_in_reference_mode(self)
-        text = test_modeling_gemma3_text.Gemma3ModelTester().config(sliding_window=3)
+        text = test_modeling_gemma3_text.Gemma3ModelTester().config(sliding_window=3, **text_options or {})
         vision = VISION | {"image_size": 8, "patch_size": 4}
         sizes = {"mm_tokens_per_image": 4, "image_token_index": IMAGE_TOKEN}
         config = Gemma3Config(text_config=text, vision_config=vision, **sizes, **changes)
@@ -107,6 +107,12 @@ class MultimodalGemma3Test(ChecksMixin, unittest.TestCase):
         )
         self.check_generation(models, LEFT)
         self.assertEqual(seen, [["full_attention", "sliding_attention"]] * 3)
+
+    def test_a_bidirectional_decoder_follows_the_masks_that_stock_builds(self):
+        skip_when_interpreted(self)
+        models = self.models(text_options={"use_bidirectional_attention": True})
+        input_ids, mask = random_ids(3, 6), tensor(RIGHT)
+        models.assert_same_as_stock(lambda m: m(input_ids, attention_mask=mask).logits[mask > 0])
 
     def test_sequence_classification(self):
         skip_when_interpreted(self)

@@ -2,7 +2,7 @@ import unittest
 
 from tests.mixins.experts import ExpertsTesterMixin
 from tests.model_tester import ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
+from tests.test_modeling_common import FullLoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import MixtralFlashAttention2
 
@@ -28,5 +28,5 @@ class MixtralModelTest(ModelTesterMixin, SlowWindowTesterMixin, ExpertsTesterMix
     tester = MixtralModelTester()
 
 
-class MixtralLoadingTest(LoadingTesterMixin, unittest.TestCase):
+class MixtralLoadingTest(FullLoadingTesterMixin, unittest.TestCase):
     tester = MixtralModelTester()

@@ -2,7 +2,7 @@ import unittest
 
 from tests.mixins.parity import UnusualModelsTesterMixin
 from tests.model_tester import ModelTester
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin
+from tests.test_modeling_common import FullLoadingTesterMixin, ModelTesterMixin
 from tests.testing_utils import on_every_backend
 from transformers_fa2 import PersimmonFlashAttention2
 
@@ -24,5 +24,5 @@ class PersimmonModelTest(ModelTesterMixin, UnusualModelsTesterMixin, unittest.Te
         self.skipTest("Persimmon's tokenizer has no pad or eos token")
 
 
-class PersimmonLoadingTest(LoadingTesterMixin, unittest.TestCase):
+class PersimmonLoadingTest(FullLoadingTesterMixin, unittest.TestCase):
     tester = PersimmonModelTester()

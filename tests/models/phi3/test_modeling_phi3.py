@@ -6,7 +6,7 @@ from parameterized import parameterized
 
 from tests.mixins.checks import DETAILS, ChecksMixin
 from tests.model_tester import ModelTester, random_ids, tensor
-from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
+from tests.test_modeling_common import FullLoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
 from tests.testing_utils import on_every_backend, skip_when_interpreted
 from transformers_fa2 import Phi3FlashAttention2
 from transformers_fa2.compat import CACHE
@@ -33,7 +33,7 @@ class Phi3ModelTest(ModelTesterMixin, SlowWindowTesterMixin, unittest.TestCase):
     tester = Phi3ModelTester()
 
 
-class Phi3LoadingTest(LoadingTesterMixin, unittest.TestCase):
+class Phi3LoadingTest(FullLoadingTesterMixin, unittest.TestCase):
     tester = Phi3ModelTester()
 
 

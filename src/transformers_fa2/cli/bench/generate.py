@@ -1,6 +1,6 @@
 """`transformers-fa2 bench generate`: `model.generate` beside stock, and against the floor."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -52,7 +52,8 @@ def _rows(
     peer_tokens: int | None,
 ) -> list[Row]:
     rows: list[Row] = []
-    model, loaded = None, None
+    model: Any = None
+    loaded = None
     for name, case in cases.items():
         if case.model != loaded:
             model = None

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import BitsAndBytesConfig
 
 from ... import fp8, patch, unpatch
-from ...integration.swapping import decoder_of
+from ...layers.decoder import decoder_of
 from ...models import load_spec
 from ..meters import memory_bytes
 from ..report import Row

@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 
-from ...integration.swapping import decoder_of
 from ...layers.attention import fp8_cache_scales
+from ...layers.decoder import decoder_of
 from ...models import spec_of
 from ..report import Row
 from .geometries import use_flash
