@@ -34,11 +34,11 @@ FLASH = "flash_attention_2"
 
 
 def train(model, arguments):
-    """The logits after training. They show more than the losses, whose errors may cancel."""
+    """The logits of every row after training. They show more than the losses, whose errors may cancel."""
     collator = DataCollatorForLanguageModeling(word_tokenizer(), mlm=False)
     logged(Trainer(model, TrainingArguments(**arguments), collator, [{"input_ids": row} for row in ROWS]), "loss")
     with torch.no_grad():
-        return model(input_ids=torch.tensor(ROWS[:1], device="cuda")).logits.float().cpu()
+        return torch.cat([model(input_ids=torch.tensor([row], device="cuda")).logits[0].float().cpu() for row in ROWS])
 
 
 def fsdp_worker(rank, folder, arguments, work):

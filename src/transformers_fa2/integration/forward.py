@@ -140,19 +140,14 @@ def _forward_over_pages(
     wants_layer_outputs = _wants_hidden_states(config, kwargs) or wants_router_logits(spec, config, kwargs)
     needs_stock = torch.is_grad_enabled() or needs_rows or wants_layer_outputs
     output_class = BaseModelOutputWithPast if spec.experts is None else MoeModelOutputWithPast
-    rows, past = len(pages.rows), pages.rows.columns
-    is_next_token = inputs.shape[:2] == (rows, 1) and (mask is None or getattr(mask, "shape", None) == (rows, past + 1))
-    is_decode_step = is_next_token and runner.trusts_steps and runner.has_prefilled and not needs_stock
+    is_decode_step = runner.is_decode_step(inputs, mask) and not needs_stock
     if runner.watches_model:
         runner.watch_model(is_decode_step)
     uses_runner = not needs_stock and runner.obstacles[FastPath.CHUNKED_PREFILL] is None
 
     if uses_runner and is_decode_step:
-        if (positions := kwargs.get("position_ids")) is None:
-            positions = torch.full((1, 1), past, device=inputs.device)
         try:
-            with pages.appending(np.ones((rows, 1), dtype=bool), pages.windows):
-                hidden = runner.decode(inputs, positions)
+            hidden = runner.decode(inputs, kwargs.get("position_ids"))
         except ModelChanged:
             return _forward_over_pages(spec, decoder, stock, kwargs, request)
         return output_class(last_hidden_state=hidden, **{CACHE: cache}), None

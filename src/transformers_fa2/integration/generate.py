@@ -24,6 +24,7 @@ from ..models import spec_of
 from ..runtime.model_runner import ModelRunner
 from ..runtime.sampling import without_padding
 from ..runtime.support import FastPath, decide, report_lost_graphs
+from .forward import wants_router_logits
 from .left_padding import LeftPadding
 from .prefix_reuse import fit_to_prompt
 from .swapping import ensure_swapped, is_family_language_model
@@ -189,15 +190,20 @@ def _running(
     final_columns = min(width + config.max_length - prompt_ids - 1, 2**62)  # NumPy takes no larger "unlimited"
     steps = "forward", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
     methods = model.base_model.forward, *(getattr(model, step) for step in steps)
-    runner.trusts_steps = not (has_hooks(model) or has_hooks(model.base_model)) and all(
-        map(_is_library_method, methods)
-    )
+    is_hooked = has_hooks(model) or has_hooks(model.base_model)
+    runner.trusts_steps = not is_hooked and all(map(_is_library_method, methods))
     callbacks = [*kwargs["logits_processor"], *kwargs["stopping_criteria"]]
     runs_only_library_code = (
         runner.trusts_steps and not has_hooks(model.get_output_embeddings()) and all(map(_is_stock_callback, callbacks))
     )
     streamer = kwargs.get("streamer")
     runner.watches_model = not runs_only_library_code or not (streamer is None or _is_stock_callback(streamer))
+    runner.skips_stock_forward = (
+        isinstance(model, spec.causal_lm)
+        and not (runner.watches_model or runner.obstacles[FastPath.CHUNKED_PREFILL])
+        and not (model.config.output_attentions or model.config.output_hidden_states)
+        and not wants_router_logits(spec, model.config, kwargs)
+    )
     # The late check runs one step too many. A user's own hooks and callbacks would see it, and a full cache raise.
     runner.defers_stop = (
         runner.obstacles[FastPath.CUDA_GRAPHS] is None

@@ -89,12 +89,23 @@ def linear_tile(tokens: int, inputs: int, outputs: int, gated: bool, fp8: bool) 
         return _fp8_linear_tile(tokens, inputs, outputs, gated)
     if tokens > 1:
         return Tile(64, 128, 4, 4 if gated else 6)
+    if not gated and outputs <= 2048 <= inputs:  # so few programs that each must have many loads in flight
+        return Tile(2, 2048, 4, 1)
     rows = 2 if gated else 4
     if inputs < 4096:
-        return Tile(rows, 512, 2, 1)
+        return _narrow_linear_tile(inputs, outputs, gated)
     if inputs > 8192 and outputs >= 4096:
         return Tile(2 * rows, 2048, 8, 1)
     return Tile(rows, 1024 if outputs <= inputs <= 8192 else 2048, 4, 1)
+
+
+def _narrow_linear_tile(inputs: int, outputs: int, gated: bool) -> Tile:
+    """For one token. These were timed inside whole layers, where a kernel loads its first tile early."""
+    if gated:
+        return Tile(2, 1024 if inputs * outputs > 2**24 else 512, 2, 1)
+    if inputs >= 3072:
+        return Tile(4, 1024, 4, 1)
+    return Tile(2, 1024, 2, 1) if inputs == 2048 else Tile(4, 512, 2, 1)
 
 
 def expert_tile(device: torch.device, tokens: int) -> Tile:

@@ -17,7 +17,6 @@ from torch import Tensor
 from ..integers import cdiv, next_power_of_two
 from . import NO_NORM, Norm
 from .activation import activate
-from .attention.block_utils import tile_width
 from .configs import linear_tile
 from .fp8 import FAST_SUM_INPUTS
 from .launch import launch_with_pdl, pdl_wait
@@ -69,15 +68,6 @@ def stream_weights(pointers, channels, INPUTS: tl.constexpr, COLUMNS: tl.constex
 
 
 @triton.jit
-def _prefetch(rows, LENGTH: tl.constexpr):
-    """Start bringing `LENGTH` elements from each of a column of pointers into the L2 cache."""
-    LINE: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
-    lines = tl.minimum(tl.arange(0, tile_width((LENGTH + LINE - 1) // LINE)) * LINE, LENGTH - 1)
-    instructions: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(instructions, "=r,l", [rows + lines[None, :]], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def _fold(products):
     """Sum the eight neighbours that a thread holds, which frees registers for loads in flight."""
     return tl.sum(tl.reshape(products, [products.shape[0], products.shape[1] // 8, 8]), 2)
@@ -102,7 +92,6 @@ def vector_kernel(
     ADD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """One token. A program owns `ROWS` outputs, and loads their first weights while the kernel before it drains.
@@ -116,10 +105,6 @@ def vector_kernel(
     if GATED:
         up_w = stream_weights(Weights[1] + starts, channels, INPUTS, COLUMNS)
         up_scales, up_bias = _of_rows(Scales[1], rows, 1.0), _of_rows(Biases[1], rows, 0.0)
-    if PREFETCH and PDL and INPUTS > COLUMNS:
-        _prefetch(weight + starts + COLUMNS, INPUTS - COLUMNS)
-        if GATED:
-            _prefetch(Weights[1] + starts + COLUMNS, INPUTS - COLUMNS)
     pdl_wait(PDL)
     scale = 1.0 if XScales is None else tl.load(XScales)
 
@@ -247,17 +232,7 @@ def streamed_linear(
     if tokens == 1:
         norm_weight, _, eps, _, unit_offset = rms_norm or NO_NORM
         launch_with_pdl(
-            vector_kernel,
-            grid,
-            *operands,
-            norm_weight,
-            out,
-            eps,
-            multiplier,
-            unit_offset,
-            *shape,
-            PREFETCH=tile.stages > 1,
-            **options,
+            vector_kernel, grid, *operands, norm_weight, out, eps, multiplier, unit_offset, *shape, **options
         )
     else:
         assert rms_norm is None

@@ -71,6 +71,7 @@ class ModelRunner:
         chunk_tokens: The caller's limit on a chunk of the prefill.
         watches_model: A user's code runs between the steps, and may change the model.
         trusts_steps: Each pass after the prefill brings the next real token of every row, so its mask need not be read.
+        skips_stock_forward: No user's code would see a decode step pass through stock's head and decoder.
         defers_stop: `generate` may check for its end one step late.
     """
 
@@ -79,7 +80,8 @@ class ModelRunner:
     ) -> None:
         self.decoder, self.spec, self.cache, self._is_generating = decoder, spec, cache, is_generating
         self.chunk_tokens: int | None = None
-        self.watches_model = self.trusts_steps = self.defers_stop = self.has_prefilled = False
+        self.watches_model = self.trusts_steps = self.skips_stock_forward = self.defers_stop = False
+        self.has_prefilled = False
         self._checks_after_launch, self._failed_captures = False, 0
         self._look_at_model()
 
@@ -91,7 +93,7 @@ class ModelRunner:
             )
         if obstacle := why_layers_do_not_fit_a_cache(decoder, self.spec):
             raise ValueError(f"This model cannot use a FlashCache, because {obstacle.reason}. {obstacle.remedy}")
-        self._attentions = attention_modules(decoder)
+        self._attentions, self._device = attention_modules(decoder), decoder.embed_tokens.weight.device
         cache.expect({module.layer_idx: fp8_cache_scales(module) for module in self._attentions})
         self.obstacles = decide(decoder, self.spec, *RUNNER_PATHS, cache_dtype=cache.stored_dtype)
         self._turn_off(FastPath.CUDA_GRAPHS, self.obstacles[FastPath.CUDA_GRAPHS])
@@ -161,15 +163,25 @@ class ModelRunner:
         self.cache.unwritten.clear()  # the fused kernels write the pages themselves
         return output.unflatten(0, (batch.batch_size, keep))
 
-    def decode(self, inputs: Tensor, positions: Tensor) -> Tensor:
-        """`prefill` for one real token in each row, without a look at the inputs and so without a sync."""
-        rows, device = inputs.shape[0], self.decoder.embed_tokens.weight.device
-        metadata = AttentionMetadata.for_cache_step(self.cache.advance(np.ones(rows, dtype=np.int64)))
-        self.cache.unwritten.clear()
+    def is_decode_step(self, inputs: Tensor, mask: Any) -> bool:
+        """Whether a pass brings the next real token of every row, as far as can be told without reading it."""
+        rows, past = len(self.cache.rows), self.cache.rows.columns
+        fits = inputs.shape[:2] == (rows, 1) and (mask is None or getattr(mask, "shape", None) == (rows, past + 1))
+        return fits and self.trusts_steps and self.has_prefilled
+
+    def decode(self, inputs: Tensor, positions: Tensor | None) -> Tensor:
+        """A whole pass that `is_decode_step`. It does not look at the inputs, and so needs no sync."""
+        cache, rows, device = self.cache, inputs.shape[0], self._device
+        if positions is None:
+            positions = torch.full((1, 1), cache.rows.columns, device=device)
         # A small model's step waits for the host, where even a call that changes nothing counts.
         if inputs.device != device or positions.device != device or positions.shape[0] != rows:
             inputs, positions = inputs.to(device), positions.to(device).expand(rows, 1)
-        return self.step(inputs.squeeze(1), positions.squeeze(1), metadata).unsqueeze(1)
+        counts = np.ones(rows, dtype=np.int64)
+        with cache.appending(counts[:, None] > 0, cache.windows):
+            metadata = AttentionMetadata.for_cache_step(cache.advance(counts))
+            cache.unwritten.clear()
+            return self.step(inputs.squeeze(1), positions.squeeze(1), metadata).unsqueeze(1)
 
     def step(self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
         """The last hidden states for `(tokens,)` ids or `(tokens, hidden_size)` embeddings, which are appended."""

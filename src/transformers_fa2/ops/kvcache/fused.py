@@ -15,6 +15,9 @@ from ..attention import Options
 
 __all__ = ["Fp8Cache", "can_fuse_norms", "count_splits", "decode_pages", "rotate_append"]
 
+# Below this length, half of `MAX_SPLITS` would have no tile of keys, and would only slow the merge.
+SHORT_ROW = 2048
+
 
 def count_splits(device: torch.device, programs: int, lengths: np.ndarray, is_fp8: bool) -> int:
     """Into how many parts each row's keys are split, given the unsplit grid's `programs` and the rows' `lengths`.
@@ -22,6 +25,8 @@ def count_splits(device: torch.device, programs: int, lengths: np.ndarray, is_fp
     It is enough to fill the GPU, and more where a few long rows would keep it waiting. Each choice is another graph.
     """
     splits = splits_to_fill(device, programs, is_fp8)
+    if splits == MAX_SPLITS and lengths.max() < SHORT_ROW:
+        return MAX_SPLITS // 2
     is_skewed = len(lengths) >= 4 and lengths.max() > max(2048, 3 * lengths.sum() / len(lengths))
     return min(8 * splits, MAX_SPLITS) if is_skewed else splits
 
