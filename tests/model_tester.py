@@ -50,7 +50,10 @@ class ModelTester:
             "bos_token_id": 1,
             "eos_token_id": None,
         }
-        return AutoConfig.for_model(self.model_type, **copy.deepcopy(settings | self.settings | changes))
+        settings = copy.deepcopy(settings | self.settings | changes)
+        if "layer_types" in settings:  # the pattern repeats, for a test that asks for another number of layers
+            settings["layer_types"] = (settings["layer_types"] * 2)[: settings["num_hidden_layers"]]
+        return AutoConfig.for_model(self.model_type, **settings)
 
     def eager_model(self, auto_class=AutoModelForCausalLM, **changes):
         torch.manual_seed(0)

@@ -75,12 +75,18 @@ class BatchTesterMixin:
         self.check_batch(models, documents, keywords, use_cache=False)
 
     def rope_models(self, rope_type):
+        if self.tester.model_type == "phi3":
+            self.skipTest("Phi-3 has long RoPE only, with tests of its own")
         rope = self.tester.config().rope_parameters | ROPE_TYPES[rope_type] | {"rope_type": rope_type}
         if rope_type == "longrope":
             pairs = int(32 * rope.get("partial_rotary_factor", 1)) // 2
             rope |= {"short_factor": [1.0] * pairs, "long_factor": [3.0] * pairs, "factor": 1.0}
         if rope_type == "proportional":
             rope["partial_rotary_factor"] = 1.0
+        if self.tester.attention_class.spec.rope_by_layer_type:
+            by_type = self.tester.config().rope_parameters
+            settings = {name: value for name, value in rope.items() if name not in by_type}
+            rope = by_type | {"full_attention": {"rope_theta": 1e4, **settings}}
         return self.models(rope_parameters=rope, max_position_embeddings=4 if rope_type != "yarn" else 8)
 
     @parameterized.expand(list(ROPE_TYPES))
@@ -168,6 +174,8 @@ class BatchTesterMixin:
 
     @parameterized.expand([("right", RIGHT), ("left", LEFT)])
     def test_pooling_with_another_pad_id(self, _, mask):
+        if "AutoModelForSequenceClassification" not in self.tester.heads:
+            self.skipTest("the family has no such head")
         models = self.models(transformers.AutoModelForSequenceClassification, num_labels=16)
         input_ids, mask = random_ids(3, 6), tensor(mask)
         logits = models.ours(input_ids.masked_fill(mask == 0, 2), mask).logits

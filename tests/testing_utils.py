@@ -75,6 +75,11 @@ def skip_when_interpreted(test):
         test.skipTest("too slow in Triton's interpreter")
 
 
+def skip_with_experts(test):
+    if test.tester.routings:
+        test.skipTest("needs a dense MLP")
+
+
 def load_model(folder, attention, **settings):
     """Flash attention gets the defaults. A stock reference is kept from downloading the Hub's kernels on a GPU."""
     kernels = {} if attention == "flash_attention_2" else {"use_kernels": False}

@@ -42,7 +42,9 @@ class AdapterTesterMixin:
     def rows_seen_by_the_mlp(self, model):
         with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
             model(input_ids=random_ids(2, 5), attention_mask=tensor(LEFT))
-        return tuple(linear.call_args_list[-2].args[0].shape[:2])  # the last is the head's
+        # The last call is the head's. Experts always get flat tokens, so their layer's attention stands in for them.
+        inputs = [call.args[0] for call in linear.call_args_list[:-1] if call.args[0].ndim == 3]
+        return tuple(inputs[-1].shape[:2])
 
     def test_plain_layers_see_only_real_tokens(self):
         model = self.models().ours
@@ -115,7 +117,8 @@ class AdapterTesterMixin:
 
         def call(model, columns, attention_mask):
             states, position_ids = hidden[:, columns].to(model.dtype), positions[:, columns]
-            rotary = model.model.rotary_emb(states, position_ids)
+            layer_type = self.tester.attention_class.spec.rope_layer_types(model.config)[0]
+            rotary = model.model.rotary_emb(states, position_ids, *filter(None, [layer_type]))
             layer = model.model.layers[0]
             return layer(states, attention_mask=attention_mask, position_ids=position_ids, position_embeddings=rotary)
 

@@ -53,7 +53,8 @@ class CacheTesterMixin:
     def test_a_head_size_above_256(self):
         if self.backend == "flash_attn":
             self.skipTest("flash-attn has no sinks and no head size above 256")
-        self.check_generation(self.models(head_dim=320), MASKS["padded"][:1])
+        sizes = {"hidden_size": 640} if self.tester.model_type == "persimmon" else {"head_dim": 320}
+        self.check_generation(self.models(**sizes), MASKS["padded"][:1])
 
     def test_flash_cache_reads_back_in_the_stock_shape(self):
         models, input_ids, mask = self.models(), random_ids(2, 7), tensor(MASKS["padded"])
@@ -110,7 +111,7 @@ class CacheTesterMixin:
         self.check_steps(models, [[1] * 6], [4, 1, 1], cache, poison)
 
     def test_a_full_static_cache_raises(self):
-        model = self.models().ours
+        model = self.models(**self.tester.window(None) if self.tester.routings else {}).ours
         with self.assertRaisesRegex(ValueError, "room for 3 positions, but 4"):
             model(random_ids(1, 4), **{CACHE: StaticCache(model.config, max_cache_len=3)})
 

@@ -9,14 +9,15 @@ from unittest import mock
 
 import peft
 import torch
+import transformers
 from parameterized import parameterized
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from tests.mixins.checks import DETAILS
 from tests.mixins.fp8 import FP8, SCHEMES, calibration, distance, fake_round
 from tests.model_tester import LEFT, random_ids, tensor
-from tests.testing_utils import DEVICE, ON_GPU, require_compressed_tensors
+from tests.testing_utils import DEVICE, ON_GPU, require_compressed_tensors, skip_with_experts
 from transformers_fa2 import describe, fp8, patch, unpatch
 from transformers_fa2.compat import CACHE
 
@@ -150,6 +151,7 @@ class Fp8CheckpointTesterMixin:
 
     @require_compressed_tensors
     def test_other_compressed_checkpoints_keep_their_cache_scales_on_the_stock_route(self):
+        skip_with_experts(self)
         folder = self.foreign_folder("W8A8", kv_cache=True)
         ours, stock = self.load_fp8(folder), AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
         self.assert_same_fp8_logits(ours, stock)
@@ -167,7 +169,7 @@ class Fp8CheckpointTesterMixin:
         places = dict.fromkeys(names, 0 if ON_GPU else "cpu") | {"model.layers.1": "disk"}
         self.load_fp8(folder, AutoModel).save_pretrained(folder / "headless")
         for other in (
-            self.load_fp8(folder, AutoModelForSequenceClassification),
+            self.load_fp8(folder, getattr(transformers, self.tester.heads[:3][-1])),  # a classifier, if there is one
             self.load_fp8(folder / "headless"),
             self.load_fp8(folder, device_map=places, offload_folder=folder / "offload"),
         ):
@@ -199,6 +201,7 @@ class Fp8CheckpointTesterMixin:
 
     @require_compressed_tensors
     def test_fp8_checkpoint_that_stock_expanded_and_saved(self):
+        skip_with_experts(self)
         _, folder = self.fp8_folder(kv_cache=False)
         stock = AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
         stock(random_ids(1, 3))
@@ -206,6 +209,7 @@ class Fp8CheckpointTesterMixin:
         self.assert_same_fp8_logits(self.load_fp8(folder / "again"), stock)
 
     def test_fp8_refuses_bad_scales_and_changes_nothing(self):
+        skip_with_experts(self)
         model, other = self.tester.eager_model(), self.tester.eager_model(num_hidden_layers=3)
         scales, before = json.loads(json.dumps(fp8.measure(model, calibration()))), copy.deepcopy(model.state_dict())
         retrained = copy.deepcopy(model)
@@ -232,6 +236,7 @@ class Fp8CheckpointTesterMixin:
             fp8.measure(other, [{"input_ids": [[3, 4]]}])
 
     def test_fp8_refuses_a_damaged_checkpoint(self):
+        skip_with_experts(self)
         _, folder = self.fp8_folder(activations="static")
         file = folder / "model.safetensors"
         data, tensors = file.read_bytes(), {name: value.clone() for name, value in load_file(file).items()}
@@ -256,15 +261,18 @@ class Fp8CheckpointTesterMixin:
 
     @require_compressed_tensors
     def test_fp8_checkpoint_with_quantized_queries_is_refused(self):
-        from compressed_tensors.quantization import QuantizationScheme
-
-        inputs = {"num_bits": 8, "type": "float", "strategy": "tensor"}
-        queries = QuantizationScheme(targets=["re:.*self_attn$"], input_activations=inputs)
+        _, folder = self.fp8_folder(False)
+        settings = json.loads((folder / "config.json").read_text())
+        groups = settings["quantization_config"]["config_groups"]
+        inputs = groups["group_0"]["input_activations"]
+        groups["queries"] = {"targets": ["re:.*self_attn$"], "input_activations": inputs}
+        (folder / "config.json").write_text(json.dumps(settings))
         with self.assertRaisesRegex(ValueError, "q_scale"):
-            self.load_fp8(self.foreign_folder("FP8", True, queries=queries))
+            self.load_fp8(folder)
 
     @require_compressed_tensors
     def test_fp8_checkpoint_with_only_its_inputs_quantized_takes_the_stock_route(self):
+        skip_with_experts(self)
         model, folder = self.tester.eager_model(), self.enterContext(tempfile.TemporaryDirectory())
         inputs = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
         model.config.quantization_config = {

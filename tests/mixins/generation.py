@@ -236,6 +236,9 @@ class GenerationTesterMixin:
         eager = peft.get_peft_model(
             self.tester.eager_model(), config_class(task_type="CAUSAL_LM", num_virtual_tokens=3)
         )
+        for name, parameter in eager.named_parameters():
+            if name.endswith(".bias"):  # it would give the padding in a stock cache keys that are not zero
+                parameter.data.zero_()
         models = Models.of(eager.eval(), self.backend, self.dtype)
         self.check_generation(models, [[1] * 4] * 2)
         output = models.ours.generate(

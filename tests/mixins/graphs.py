@@ -17,6 +17,7 @@ from tests.model_tester import Models, random_ids
 from tests.testing_utils import DEVICE, ON_GPU, require_gpu
 from transformers_fa2 import FlashCache, describe, patch
 from transformers_fa2.compat import CACHE
+from transformers_fa2.layers.spec import Window
 from transformers_fa2.ops.attention.backends import sdpa
 from transformers_fa2.runtime import cuda_graphs
 from transformers_fa2.runtime.cuda_graphs import graphs_of
@@ -64,7 +65,8 @@ class GraphTesterMixin:
 
     @parameterized.expand([("as_it_is", 1, False), ("first", 0, False), ("renumbered", 1, True)])
     def test_generate_without_a_layer(self, _, deleted, renumber):
-        models = self.models(num_hidden_layers=3)
+        has_types = self.tester.attention_class.spec.window is Window.BY_LAYER_TYPE
+        models = self.models(num_hidden_layers=3, **{"layer_types": ["full_attention"] * 3} if has_types else {})
         for model in models:
             del model.model.layers[deleted]
             for index, layer in enumerate(model.model.layers if renumber else ()):

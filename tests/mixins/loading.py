@@ -104,7 +104,7 @@ class LoadingBehaviourMixin(LoadingParityMixin, Fp8CheckpointTesterMixin):
         first = AutoModelForCausalLM.from_config(config, **FLASH).to(DEVICE)
         first.load_state_dict(self.eager.state_dict())
         self.assert_flash(first)
-        second = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(DEVICE)
+        second = AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(DEVICE)
         second.load_state_dict(self.eager.state_dict())
         self.assert_stock(first)
         first.set_attn_implementation("flash_attention_2")

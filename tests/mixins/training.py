@@ -12,7 +12,7 @@ from transformers import DataCollatorWithFlattening
 
 from tests.mixins.checks import packed_inputs
 from tests.model_tester import LEFT, RIGHT, VOCAB_SIZE, Models, document_columns, next_token_terms, random_ids, tensor
-from tests.testing_utils import DEVICE, skip_when_interpreted
+from tests.testing_utils import DEVICE, skip_when_interpreted, skip_with_experts
 from transformers_fa2 import describe, patch
 
 
@@ -101,7 +101,7 @@ class TrainingTesterMixin:
         with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it.shape) or it, lambda it: it):
             output, tokens = self.head_inputs(model, **inputs)
         self.assertEqual((output.logits, output.hidden_states, sum(tokens), max(tokens)), (None, None, 10, 2))
-        self.assertFalse([shape for shape in saved if shape[-1:] == (VOCAB_SIZE,)])
+        self.assertFalse([shape for shape in saved if shape[-1:] == (VOCAB_SIZE,) and shape.numel()])
         self.assertIn("loss without the whole logits: on", describe(model))
         self.assertEqual(model(inputs["input_ids"]).logits.shape, (2, 6, VOCAB_SIZE))
         self.assertEqual(model.eval()(**inputs).logits.shape, (2, 6, VOCAB_SIZE))
@@ -218,6 +218,7 @@ class TrainingTesterMixin:
         self.check_left_padded(self.mixed_lora_models(self.lora_model(lora_bias=True)))
 
     def test_hooks_inside_the_mlp_keep_what_they_saw(self):
+        skip_with_experts(self)
         models, input_ids, parts = self.models(), random_ids(1, 4), self.tester.attention_class.spec
 
         def seen_after_backward(model):
@@ -226,6 +227,6 @@ class TrainingTesterMixin:
                 getattr(layer.mlp, name).register_forward_hook(lambda module, args, output: seen.append(output))
             with torch.enable_grad():
                 model(input_ids, labels=input_ids).loss.backward()
-            return torch.cat(seen).detach()
+            return torch.cat(seen, dim=-1).detach()
 
         models.assert_same_as_stock(seen_after_backward)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import ModelOutput
@@ -18,7 +19,7 @@ from ..attention.settings import has_dynamic_rope, rope_settings, wants_weights
 from ..cache import FlashCache, Windows
 from ..compat import CACHE, is_continuous_batching
 from ..layers.spec import Decoder, DecoderSpec, Window
-from ..ops.attention import MAX_TOKENS
+from ..ops.attention import MAX_TOKENS, Options
 from ..ops.host_copy import upload
 from ..runtime.model_runner import ModelChanged, ModelRunner
 from ..runtime.support import FastPath, decide
@@ -200,7 +201,7 @@ def _run_stock_layers(
             kwargs["position_ids"] = metadata.unpad(positions.expand(metadata.batch_size, -1))
         kwargs["inputs_embeds"] = embeds
     if image_masks:
-        kwargs["attention_mask"] = image_masks
+        kwargs["attention_mask"] = {name: _within_documents(mask, metadata) for name, mask in image_masks.items()}
     # Under tracing, the mask over a cache is left to the stock model.
     elif metadata is not None and not (metadata.is_traced and cache is not None):
         kwargs["attention_mask"] = spec.masks(config, functools.partial(_mask_for, spec, config, kwargs, metadata))
@@ -212,6 +213,15 @@ def _run_stock_layers(
     if metadata is not None and metadata.token_indices is not None:
         _restore_padding(outputs, metadata)
     return outputs
+
+
+def _within_documents(mask: Tensor, metadata: AttentionMetadata | None) -> Tensor:
+    """Stock has built this 4-D mask without a look at `cu_seq_lens_q`."""
+    is_traced_alone = metadata is not None and metadata.is_traced and mask.shape[-1] == metadata.query_length
+    if metadata is None or not (metadata.is_packed or is_traced_alone):
+        return mask
+    same_document = metadata.visible_keys(Options(1.0), mask.device)
+    return mask & F.pad(same_document, (0, mask.shape[-1] - same_document.shape[-1]))
 
 
 def _mask_for(

@@ -26,6 +26,7 @@ from ..runtime.sampling import without_padding
 from ..runtime.support import FastPath, decide, report_lost_graphs
 from .forward import wants_router_logits
 from .left_padding import LeftPadding
+from .multimodal import columns_to_keep
 from .prefix_reuse import fit_to_prompt
 from .swapping import ensure_swapped, is_family_language_model
 from .wrapping import Change, Method, wrap_flash, wrap_function
@@ -109,8 +110,11 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
     mask = kwargs.get("attention_mask")
     # Newer releases drop a mask of all ones, and note its width.
     width = getattr(config, "_mask_length", prompt_width) if mask is None else mask.shape[-1]
-    # Stock's assisted loop feeds the whole prompt, whatever is cached.
-    past = fit_to_prompt(cache, mask, width, width - prompt_width, keep_nothing=loop == "_assisted_decoding")
+    may_hold_images = is_users and not isinstance(model, spec.causal_lm)
+    fewest, most = columns_to_keep(model, kwargs, width) if may_hold_images else (0, width)
+    if loop == "_assisted_decoding":  # it feeds the whole prompt, whatever is cached
+        most = 0
+    past = fit_to_prompt(cache, mask, width, max(fewest, width - prompt_width), most)
     if past and mask is None:
         kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), width)
     lora_offsets: contextlib.AbstractContextManager[None] = contextlib.nullcontext()

@@ -1,5 +1,6 @@
 """Gemma 3's decoder beside its vision tower."""
 
+import copy
 import unittest
 from unittest import mock
 
@@ -98,6 +99,26 @@ class MultimodalGemma3Test(ChecksMixin, unittest.TestCase):
             )
 
         models.assert_matches(torch.stack(output.logits, 1), each_row_alone)
+
+    @parameterized.expand([("position_ids", [[0, 1, 2, 3, 4, 5, 0, 1, 2]]), ("cu_seq_lens_q", [0, 6, 9])])
+    def test_documents_stay_apart_beside_an_image(self, name, value):
+        skip_when_interpreted(self)
+        models, inputs = self.models(), with_images([[1] * 9], [1])
+        logits, positions = models.ours(**inputs, **{name: tensor(value)}).logits, tensor([[6, 7, 8]])
+        models.assert_matches(logits[:, 6:], lambda m: m(inputs["input_ids"][:, 6:], position_ids=positions).logits)
+
+    def test_a_later_turn_never_loses_a_cached_image(self):
+        skip_when_interpreted(self)
+        models, inputs = self.models(), with_images([[1] * 8], [2])
+        options = {"max_new_tokens": 2, "suppress_tokens": [IMAGE_TOKEN], **DETAILS}
+        first = models.ours.generate(**inputs, **options)
+        text = torch.cat((first.sequences, random_ids(1, 2, seed=1)), dim=1)
+        images = {"pixel_values": inputs["pixel_values"], "token_type_ids": (text == IMAGE_TOKEN).long()}
+        with self.assertRaisesRegex(ValueError, "with any images"):  # this would read the whole text again
+            models.ours.generate(text, prompt_lookup_num_tokens=2, **options, **{CACHE: first[CACHE]})
+        for given in ({}, images):
+            second = models.ours.generate(text, **given, **options, **{CACHE: copy.deepcopy(first[CACHE])})
+            models.assert_matches(second.logits[0], lambda m: m(text, **images).logits[:, -1])
 
     def test_a_hook_on_the_decoder_gets_stocks_masks(self):
         skip_when_interpreted(self)

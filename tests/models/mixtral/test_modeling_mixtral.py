@@ -14,6 +14,7 @@ class MixtralModelTester(ModelTester):
     # Every expert is chosen, so that no rounding changes the choice. `ExpertsTesterMixin` tests the choosing.
     settings = {
         "num_key_value_heads": 1,
+        "head_dim": 32,
         "sliding_window": None,
         "num_local_experts": 2,
         "num_experts_per_tok": 2,
