@@ -7,22 +7,21 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import ModelOutput
 
-from ..attention.from_hf_cache import describe_forward, for_another_layer, record_history
-from ..attention.function import layer_mask
-from ..attention.metadata import AttentionMetadata, LayerMask, is_explicit, window_sides
+from ..attention.from_hf_cache import describe_forward, record_history
+from ..attention.metadata import AttentionMetadata, LayerMask, is_explicit
 from ..attention.settings import has_dynamic_rope, rope_settings, wants_weights
-from ..cache import FlashCache, Windows
+from ..cache import FlashCache
 from ..compat import CACHE, is_continuous_batching
 from ..layers.spec import Decoder, DecoderSpec, Window
-from ..ops.attention import MAX_TOKENS, Options
+from ..ops.attention import MAX_TOKENS
 from ..ops.host_copy import upload
 from ..runtime.model_runner import ModelChanged, ModelRunner
 from ..runtime.support import FastPath, decide
+from .layer_masks import is_causal, masks_for_layers, window_left, windows_left, within_documents
 from .swapping import ensure_swapped
 from .wrapping import Change, Method, wrap_flash
 
@@ -68,28 +67,13 @@ def describe_inputs(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> A
         return None
     if isinstance(mask, LayerMask):  # a model around this one has made it
         kwargs = kwargs | {"attention_mask": mask.metadata.as_mask()}
-    return describe_forward(inputs, kwargs, _window_left(spec, config, kwargs))
+    return describe_forward(inputs, kwargs, window_left(spec, config, kwargs))
 
 
 def _model_inputs(kwargs: dict[str, Any]) -> Tensor:
     if (kwargs.get("input_ids") is None) == (kwargs.get("inputs_embeds") is None):
         raise ValueError("You must specify exactly one of input_ids or inputs_embeds")
     return kwargs["inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"]
-
-
-def _is_causal(config: Any, kwargs: dict[str, Any]) -> bool:
-    return getattr(config, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-
-
-def _window_left(spec: DecoderSpec, config: Any, kwargs: dict[str, Any], layer: int = 0) -> int:
-    return window_sides(spec.sliding_window(config, layer), _is_causal(config, kwargs))[0]
-
-
-def _windows(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> Windows:
-    by_type = spec.masks(config, functools.partial(_window_left, spec, config, kwargs))
-    if isinstance(by_type, int):
-        return (by_type,) * config.num_hidden_layers
-    return tuple(by_type[name] for name in config.layer_types[: config.num_hidden_layers])
 
 
 def wants_router_logits(spec: DecoderSpec, config: Any, kwargs: dict[str, Any]) -> bool:
@@ -159,8 +143,8 @@ def _forward_over_pages(
             return _run_stock_layers(spec, decoder, stock, kwargs, metadata, request.image_masks), metadata
     reads_pages = cache.holds_exactly(metadata.real_tokens()[:, : metadata.past_length])
     real = metadata.real_queries().numpy()
-    with pages.appending(real, _windows(spec, config, kwargs)):
-        if uses_runner and reads_pages and _is_causal(config, kwargs) and not metadata.is_packed:
+    with pages.appending(real, windows_left(spec, config, kwargs)):
+        if uses_runner and reads_pages and is_causal(config, kwargs) and not metadata.is_packed:
             hidden = runner.prefill(metadata, inputs, request.keep)
             record_history(cache, metadata)
             return output_class(last_hidden_state=hidden, **{CACHE: cache}), metadata
@@ -201,10 +185,10 @@ def _run_stock_layers(
             kwargs["position_ids"] = metadata.unpad(positions.expand(metadata.batch_size, -1))
         kwargs["inputs_embeds"] = embeds
     if image_masks:
-        kwargs["attention_mask"] = {name: _within_documents(mask, metadata) for name, mask in image_masks.items()}
+        kwargs["attention_mask"] = {name: within_documents(mask, metadata) for name, mask in image_masks.items()}
     # Under tracing, the mask over a cache is left to the stock model.
     elif metadata is not None and not (metadata.is_traced and cache is not None):
-        kwargs["attention_mask"] = spec.masks(config, functools.partial(_mask_for, spec, config, kwargs, metadata))
+        kwargs["attention_mask"] = masks_for_layers(spec, config, kwargs, metadata, _model_inputs(kwargs).device)
         if metadata.is_traced:
             kwargs.pop("cu_seq_lens_q", None)
 
@@ -213,24 +197,6 @@ def _run_stock_layers(
     if metadata is not None and metadata.token_indices is not None:
         _restore_padding(outputs, metadata)
     return outputs
-
-
-def _within_documents(mask: Tensor, metadata: AttentionMetadata | None) -> Tensor:
-    """Stock has built this 4-D mask without a look at `cu_seq_lens_q`."""
-    is_traced_alone = metadata is not None and metadata.is_traced and mask.shape[-1] == metadata.query_length
-    if metadata is None or not (metadata.is_packed or is_traced_alone):
-        return mask
-    same_document = metadata.visible_keys(Options(1.0), mask.device)
-    return mask & F.pad(same_document, (0, mask.shape[-1] - same_document.shape[-1]))
-
-
-def _mask_for(
-    spec: DecoderSpec, config: Any, kwargs: dict[str, Any], metadata: AttentionMetadata, layer: int
-) -> Tensor | None:
-    if layer > 0:
-        metadata = for_another_layer(metadata, kwargs, _window_left(spec, config, kwargs, layer), layer)
-    window, device = spec.sliding_window(config, layer), _model_inputs(kwargs).device
-    return layer_mask(metadata, window, _is_causal(config, kwargs), device)
 
 
 @torch.compiler.disable

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 from transformers.utils import ModelOutput, logging
 
 from ..attention.from_hf_cache import last_real_token
@@ -21,15 +20,13 @@ from ..layers.spec import DecoderSpec
 from ..ops.host_copy import upload
 from ..ops.loss import cross_entropy, head_cross_entropy, standing_for
 from ..runtime.support import FastPath, decide
+from .decode_step import plain_decode_step
 from .forward import HEAD_REQUEST, HeadRequest, describe_inputs, wants_router_logits
 from .labels import drop_loss_terms, ignored_label, mask_labels, targets_of, term_count
 from .swapping import has_flash_decoder, is_family_language_model
 from .wrapping import Change, Method, wrap, wrap_flash
 
 logger = logging.get_logger(__name__)
-
-# What `generate` passes to the model for a step.
-_DECODE_KEYWORDS = {"input_ids", "attention_mask", "position_ids", CACHE, "use_cache", "logits_to_keep", "return_dict"}
 
 
 def family_changes(spec: DecoderSpec) -> Iterator[Change]:
@@ -58,25 +55,8 @@ def _fill_padding_for_pooling(outputs: ModelOutput, metadata: AttentionMetadata 
         )
 
 
-def _plain_decode_step(spec: DecoderSpec, model: Any, kwargs: dict[str, Any]) -> ModelOutput | None:
-    """The outputs for a step of `generate` that wants its logits and nothing else, or None for any other call.
-
-    A small model's step waits for the host, and the way through stock's head and decoder would add a fifth to it.
-    """
-    runner, input_ids = getattr(kwargs.get(CACHE), "runner", None), kwargs.get("input_ids")
-    if runner is None or torch.compiler.is_compiling() or not runner.skips_stock_forward:
-        return None
-    if any(kwargs[name] is not None and kwargs[name] is not False for name in kwargs.keys() - _DECODE_KEYWORDS):
-        return None
-    if input_ids is None or not runner.is_decode_step(input_ids, kwargs.get("attention_mask")):
-        return None
-    logits = spec.finish_logits(model.config, model.lm_head(runner.decode(input_ids, kwargs.get("position_ids"))))
-    output_class = CausalLMOutputWithPast if spec.experts is None else MoeCausalLMOutputWithPast
-    return output_class(logits=logits, **{CACHE: kwargs[CACHE]})
-
-
 def _language_model(spec: DecoderSpec, model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:
-    if (outputs := _plain_decode_step(spec, model, kwargs)) is not None:
+    if (outputs := plain_decode_step(spec, model, kwargs)) is not None:
         return outputs
     if spec.experts is not None and wants_router_logits(spec, model.config, kwargs):
         _mask_for_the_router_loss(spec, model.config, kwargs)

@@ -31,9 +31,12 @@ def _normed(x, partner, token, heads, mask, partners, Weight, Bias, eps, HEAD_DI
     normalised together, whether they are centered, and whether the weight has a unit offset.
     """
     SPAN: tl.constexpr = NORM[0]
-    channels, first_weight = tl.arange(0, x.shape[1])[None, :], 0 if SPAN == 1 else heads * HEAD_DIM
+    CENTERED: tl.constexpr = NORM[1]
+    UNIT_OFFSET: tl.constexpr = NORM[2]
+    channels = tl.arange(0, x.shape[1])[None, :]
+    first_weight = 0 if SPAN == 1 else heads * HEAD_DIM
     if SPAN == 1:
-        if NORM[1]:
+        if CENTERED:
             mean = tl.sum(x, 1, keep_dims=True) / HEAD_DIM
             x, partner = tl.where(mask, x - mean, 0.0), partner - mean
         squares, is_weight = tl.sum(x * x, 1, keep_dims=True), channels < HEAD_DIM
@@ -43,8 +46,8 @@ def _normed(x, partner, token, heads, mask, partners, Weight, Bias, eps, HEAD_DI
         spanned = tl.load(token[0] + every_head * token[1] + channels, mask=in_span, other=0.0).to(tl.float32)
         squares, is_weight = tl.sum(spanned * spanned), mask
     factor = tl.rsqrt(squares / (SPAN * HEAD_DIM) + eps)
-    x *= factor * load_scale(Weight + first_weight + channels, is_weight, NORM[2])
-    partner *= factor * load_scale(Weight + first_weight + partners, is_weight, NORM[2])
+    x *= factor * load_scale(Weight + first_weight + channels, is_weight, UNIT_OFFSET)
+    partner *= factor * load_scale(Weight + first_weight + partners, is_weight, UNIT_OFFSET)
     if Bias is not None:
         x += tl.load(Bias + first_weight + channels, mask=is_weight)
         partner += tl.load(Bias + first_weight + partners, mask=is_weight)

@@ -165,12 +165,12 @@ class DecoderSpec:
         """The types of layer that have rotary tables of their own, or just None if all layers share one."""
         return list(dict.fromkeys(config.layer_types)) if self.rope_by_layer_type else [None]
 
-    def masks(self, config: PreTrainedConfig, mask_for: Callable[[int], Value]) -> Value | dict[str, Value]:
-        """The stock decoder's `attention_mask`, given the mask for a layer. It may be one for each type of layer."""
+    def by_layer_type(self, config: PreTrainedConfig, value_for: Callable[[int], Value]) -> Value | dict[str, Value]:
+        """`value_for(layer)` as the stock decoder takes its mask: one for all layers, or one for each type of layer."""
         if self.window is not Window.BY_LAYER_TYPE:
-            return mask_for(0)
+            return value_for(0)
         layer_types = config.layer_types
-        return {name: mask_for(layer_types.index(name)) for name in dict.fromkeys(layer_types)}
+        return {name: value_for(layer_types.index(name)) for name in dict.fromkeys(layer_types)}
 
     def finish_logits(self, config: PreTrainedConfig, logits: Tensor) -> Tensor:
         """What the stock head does to the output of `lm_head`. A multimodal head's config has neither field."""

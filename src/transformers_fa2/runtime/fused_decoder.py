@@ -43,15 +43,14 @@ class FusedDecoder:
         decoder, spec, config = self.decoder, self.spec, self.decoder.config
         tables = [table.contiguous() for table in rotary_tables]
         by_type = dict(zip(spec.rope_layer_types(config), zip(tables[::2], tables[1::2], strict=True), strict=True))
+        layers = itertools.islice(decoder.layers, config.num_hidden_layers)
         layer_types = config.layer_types if spec.rope_by_layer_type else itertools.repeat(None)
         residual = embeds.clone(memory_format=torch.contiguous_format)  # the kernels add to it in place
         if spec.embedding_multiplier is not None:
             residual *= getattr(decoder, spec.embedding_multiplier)
         # Under autocast a graph would capture casts of the weights that are freed when the autocast ends.
         with without_autocast(residual.device):
-            for layer, layer_type in zip(
-                itertools.islice(decoder.layers, config.num_hidden_layers), layer_types, strict=False
-            ):
+            for layer, layer_type in zip(layers, layer_types, strict=False):
                 self._run_layer(layer, by_type[layer_type], residual)
             return normed(decoder, spec.final_norm, residual).evaluate()
 

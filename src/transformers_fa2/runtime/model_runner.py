@@ -189,8 +189,10 @@ class ModelRunner:
         assert step is not None
         if self.obstacles[FastPath.FUSED_DECODER]:
             embeds = tokens if tokens.is_floating_point() else self.decoder.embed_tokens(tokens)
-            spec, config = self.spec, self.decoder.config
-            mask = spec.masks(config, lambda it: LayerMask.of(metadata, spec.sliding_window(config, it), tokens.device))
+            spec, config, device = self.spec, self.decoder.config, tokens.device
+            mask = spec.by_layer_type(
+                config, lambda it: LayerMask.of(metadata, spec.sliding_window(config, it), device)
+            )
             inputs = {"inputs_embeds": embeds[None], "position_ids": positions[None, : len(tokens)]}
             # Without gradients, autograd's tracking of views is of no use, and it is a tenth of a small model's step.
             with torch._C._AutoDispatchBelowADInplaceOrView():

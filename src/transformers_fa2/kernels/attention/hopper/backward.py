@@ -219,14 +219,14 @@ def _differentiate(
             scores = cap_scores(warpgroup_mma_wait(PARTS, deps=[pending_scores]), scoring)
             scores = _masked(scores, first_key - first_query, k_count - first_key, low, high)
             weights = gl.exp2(scores * scale - lse_buffers.index(slot).load(BY_QUERY)[None, :])
-            slopes = times_cap_derivative(weights, scores, scoring)
+            derivatives = times_cap_derivative(weights, scores, scoring)
             grad_weights = warpgroup_mma_wait(0, deps=[pending_grads])
             if scoring.seed is not None:
                 heads = sizes[3] * GROUP
                 kept = _kept_by_dropout(scoring, hash_keys, sequence, head, heads, first_key, first_query, QUERIES)
                 weights = gl.where(kept, weights, 0.0)
                 grad_weights = gl.where(kept, grad_weights, 0.0) * keep_scale(scoring)
-            grad_scores = (slopes * (grad_weights - delta_buffers.index(slot).load(BY_QUERY)[None, :])).to(q.dtype)
+            grad_scores = (derivatives * (grad_weights - delta_buffers.index(slot).load(BY_QUERY)[None, :])).to(q.dtype)
 
             both = exchange.index(use & 1)
             own = both.slice(INDEX * GROUP_KEYS, GROUP_KEYS)
