@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from parameterized import parameterized
+from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from tests.model_tester import in_type, random_ids
 from tests.testing_utils import DEVICE, HAS_TRITON, require_gpu
@@ -97,6 +98,26 @@ class CaptureTest(unittest.TestCase):
             torch.cuda.empty_cache()
             levels.append(torch.cuda.memory_reserved())
         self.assertLessEqual(levels[-1], levels[1])
+
+    def test_a_model_that_is_collected_during_a_capture_of_torch_leaves_it_whole(self):
+        models, x, graph = [half_model()], torch.ones(4, device=DEVICE), torch.cuda.CUDAGraph()
+        generate(models[0])
+        gc.collect()
+        with torch.cuda.graph(graph):
+            models.clear()
+            gc.collect()
+            doubled = x * 2
+        graph.replay()
+        self.assertEqual(doubled.tolist(), [2.0] * 4)
+
+    def test_nothing_is_collected_during_the_captures_of_generate_batch(self):
+        model, collects = half_model(), set()
+        model.lm_head.register_forward_hook(
+            lambda *_: collects.add(gc.isenabled()) if torch.cuda.is_current_stream_capturing() else None
+        )
+        settings = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=8, use_cuda_graph=True)
+        model.generate_batch([[3, 4, 5]], GenerationConfig(max_new_tokens=3, eos_token_id=-1), settings)
+        self.assertEqual((collects, gc.isenabled()), ({False}, True))
 
     def test_a_sync_in_another_thread_costs_one_step_from_python(self):
         def synchronize():

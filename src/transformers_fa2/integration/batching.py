@@ -1,5 +1,6 @@
 """`generate_batch`: keep it from asking for flash-attn, capturing what cannot be captured, or racing its buffers."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +9,11 @@ import torch
 from transformers import ContinuousBatchingConfig, PreTrainedModel
 from transformers.generation.continuous_batching import continuous_api
 from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
+from transformers.generation.continuous_batching.model_runner import ModelRunner as StockRunner
 
 from ..attention.settings import is_flash, settings_of
 from ..ops.attention import CallKind, can_be_captured
+from ..ops.graph_capture import without_garbage_collection
 from .wrapping import Change, Method, wrap, wrap_flash, wrap_function
 
 
@@ -19,6 +22,7 @@ def changes() -> Iterator[Change]:
     yield wrap_function(continuous_api, "resolve_continuous_batching_config", _resolve_config, ("config", "cb_config"))
     for name in ("_reset_static_tensors", "prepare_batch_tensors"):
         yield wrap(ContinuousBatchingIOs, name, _finish_writing)
+    yield wrap(StockRunner, "_capture_graph", _capture_undisturbed)
 
 
 def _resolve_config(stock: Method, kwargs: dict[str, Any]) -> ContinuousBatchingConfig:
@@ -36,6 +40,12 @@ def _finish_writing(buffers: ContinuousBatchingIOs, stock: Method, *args: Any, *
     stock(*args, **kwargs)
     if buffers.device.type == "cuda" and is_flash(buffers.config.get_text_config()):
         torch.cuda.current_stream(buffers.device).synchronize()
+
+
+def _capture_undisturbed(_: StockRunner, stock: Method, forward: Method, stream: Any, model: Any, *inputs: Any) -> None:
+    """An earlier call's graphs may be garbage by now, and collecting them would break this capture."""
+    with without_garbage_collection() if is_flash(model.config.get_text_config()) else contextlib.nullcontext():
+        stock(forward, stream, model, *inputs)
 
 
 def _choose_graphs(model: PreTrainedModel, stock: Method, kwargs: dict[str, Any]) -> Any:

@@ -17,7 +17,10 @@ import torch
 from torch import Tensor
 
 # A capture pauses the garbage collector, which the whole process shares.
-_ONE_CAPTURE_AT_A_TIME = threading.Lock()
+_ONE_CAPTURE_AT_A_TIME = threading.RLock()
+# The executables of dropped graphs. The collector may drop one in the middle of another library's capture, which
+# destroying it there could break, so they wait for our next capture.
+_RETIRED: list[Any] = []
 
 
 def _call(name: str, *arguments: Any) -> Any:
@@ -35,7 +38,7 @@ class CapturedGraph:
 
     def __init__(self, recorded: Any, output: Tensor) -> None:
         self._executable, self.output = _call("cuGraphInstantiate", recorded, 0), output
-        weakref.finalize(self, _call, "cuGraphExecDestroy", self._executable).atexit = False
+        weakref.finalize(self, _RETIRED.append, self._executable).atexit = False
 
     def replay(self) -> Tensor:
         """The next launch of any graph of the same arena may overwrite the result."""
@@ -83,7 +86,9 @@ class Arena:
             created = _call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self._stream = torch.cuda.ExternalStream(int(created), self.device)
         handle = self._stream.cuda_stream
-        with _ONE_CAPTURE_AT_A_TIME, _without_garbage_collection(), torch.cuda.stream(self._stream), self._allocating():
+        with without_garbage_collection(), torch.cuda.stream(self._stream), self._allocating():
+            while _RETIRED:
+                _call("cuGraphExecDestroy", _RETIRED.pop())
             _call("cuStreamBeginCapture", handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             try:
                 output = step()
@@ -111,12 +116,13 @@ _IDLE_ARENAS: defaultdict[torch.device, list[Arena]] = defaultdict(list)
 
 
 @contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """The destructor of an old graph, among others, makes calls that CUDA forbids during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def without_garbage_collection() -> Iterator[None]:
+    """For a capture. The destructors of torch's graphs and memory pools make calls that CUDA forbids during one."""
+    with _ONE_CAPTURE_AT_A_TIME:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
