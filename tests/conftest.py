@@ -58,3 +58,14 @@ def release_large_allocations():
     yield
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def simulate_graphs_if_asked():
+    if os.environ.get("SIMULATE_GRAPHS") != "1" or torch.cuda.is_available():
+        yield
+        return
+    from tests.simulated_graphs import simulated_graphs
+
+    with simulated_graphs():
+        yield

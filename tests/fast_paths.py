@@ -29,5 +29,5 @@ def assert_fast_paths_are_on(model):
         )
     assert step.call_count == 5, "the decode steps did not take the path that needs no sync"
     if ON_GPU:
-        assert from_python.call_count <= 2, "more than the prefill and one step ran from Python"
+        assert from_python.call_count <= 3, "more than the prefill, one step and its capture ran from Python"
         assert len(graphs_of(model.get_decoder())) > 0

@@ -17,6 +17,7 @@ DEVICE = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").d
 RUN_SLOW = os.environ.get("RUN_SLOW") == "1"
 ON_GPU = DEVICE.type == "cuda"
 HAS_TRITON = triton_obstacle(DEVICE, torch.float16, 64) is None
+HAS_GRAPHS = ON_GPU or os.environ.get("SIMULATE_GRAPHS") == "1"
 HAS_FLASH_ATTN = flash_attn_obstacle(DEVICE, torch.float16) is None
 
 require_gpu = unittest.skipUnless(ON_GPU, "needs a GPU")

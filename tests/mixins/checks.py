@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig, StaticCache
 
 from tests.model_tester import alone, next_token_terms, random_ids, tensor
-from tests.testing_utils import ON_GPU, assert_as_accurate, largest_error
+from tests.testing_utils import HAS_GRAPHS, assert_as_accurate, largest_error
 from transformers_fa2 import FlashCache, patch
 from transformers_fa2.attention import function
 from transformers_fa2.compat import CACHE
@@ -157,4 +157,4 @@ class ChecksMixin:
 
     @property
     def has_graphs(self):
-        return ON_GPU and self.backend in ("auto", "triton")
+        return HAS_GRAPHS and self.backend in ("auto", "triton")

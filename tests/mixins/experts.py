@@ -27,7 +27,7 @@ class ExpertsTesterMixin:
                     models.ours.generate(random_ids(1, 1), max_new_tokens=1)
                 self.assertEqual(stock_choice.called, self.backend not in ("auto", "triton"))
                 models = self.routed_models(routing)
-                self.check_generation(models, [[1, 1, 1]], 2)
+                self.check_generation(models, [[1, 1, 1]], 2 + self.has_graphs)
                 self.assertEqual(len(graphs_of(models.ours.model)), self.has_graphs)
 
     @parameterized.expand([(False,), (True,)])
@@ -70,7 +70,7 @@ class ExpertsTesterMixin:
     def test_generate_with_a_config_that_asks_for_router_logits(self):
         models = self.models()
         models.ours.config.output_router_logits = True
-        self.check_generation(models, [[0, 1, 1], [1, 1, 1]], 2)
+        self.check_generation(models, [[0, 1, 1], [1, 1, 1]], 2 + self.has_graphs)
         self.assertEqual(len(graphs_of(models.ours.model)), self.has_graphs)
 
     def test_lora_on_the_experts(self):
@@ -78,7 +78,7 @@ class ExpertsTesterMixin:
         targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
         models = Models.of(self.lora_model(target_parameters=targets), self.backend, self.dtype)
         self.assertIn("real tokens only: on", describe(models.ours))
-        self.check_generation(models, [[1, 1, 0], [1, 1, 1]], 2)
+        self.check_generation(models, [[1, 1, 0], [1, 1, 1]], 3)
         self.assertEqual(len(graphs_of(models.ours.get_decoder())), 0)
         self.check_training(models, *packed_inputs())
 

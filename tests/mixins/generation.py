@@ -57,8 +57,10 @@ class GenerationTesterMixin:
         with mock.patch.object(generation_utils.logger, "callHandlers") as logged:
             output = self.check_generation(self.models(), mask, **kwargs)
         self.assertNotIn("right-padding", str(logged.call_args_list))
-        is_default = "cache_implementation" not in kwargs and "use_cache" not in kwargs
-        self.assertEqual(isinstance(output.get(CACHE), FlashCache), is_default)
+        is_ours = kwargs.get("cache_implementation") != "dynamic" and "use_cache" not in kwargs
+        self.assertEqual(isinstance(output.get(CACHE), FlashCache), is_ours)
+        if kwargs.get("cache_implementation") == "static":
+            self.assertEqual((output[CACHE].block_manager.max_rows, output[CACHE].max_cache_len), (len(mask), 7))
 
     def test_generate_right_padded_with_positions_and_embeddings(self):
         models, mask = self.models(), tensor(RIGHT)

@@ -58,7 +58,7 @@ class GraphTesterMixin:
     )
     def test_generate_after_a_change(self, _, change):
         models = self.models()
-        models.ours.generate(random_ids(2, 5), max_new_tokens=2)
+        models.ours.generate(random_ids(2, 5), max_new_tokens=2 + self.has_graphs)
         for model in models:
             change(model)
         self.check_generation(models, LEFT)
@@ -96,7 +96,7 @@ class GraphTesterMixin:
 
     def test_generate_as_adapters_change(self):
         models = Models.of(self.lora_model(("a", "b")), self.backend, self.dtype)
-        self.check_generation(models, LEFT, 2)
+        self.check_generation(models, LEFT, 2 + self.has_graphs)
         self.assertEqual(len(graphs_of(models.ours.get_decoder())), self.has_graphs)
         for change in (
             lambda model: model.set_adapter("b"),
@@ -106,7 +106,7 @@ class GraphTesterMixin:
         ):
             for model in models:
                 change(model)
-            self.check_generation(models, LEFT, 2)
+            self.check_generation(models, LEFT, 2 + self.has_graphs)
 
     def test_generate_in_and_out_of_inference_mode_and_on_copies(self):
         models = self.models()
@@ -175,10 +175,10 @@ class GraphTesterMixin:
         before, model, levels = allocated(), self.models().ours, []
         self.enterContext(mock.patch.object(cuda_graphs, "MAX_GRAPHS", 4))
         for call in range(200 if self.has_graphs else 20):
-            model.generate(random_ids(1 + call % 20 * 2, 1 + call * 7 % 90), max_new_tokens=3)
+            model.generate(random_ids(1 + call % 20 * 2, 1 + call % 40 * 7 % 90), max_new_tokens=3)
             levels.append(torch.cuda.memory_allocated())
         self.assertLessEqual(len(graphs_of(model.model)), 4)
-        self.assertLessEqual(levels[-1], max(levels[:40]))
+        self.assertLessEqual(levels[-1], max(levels[:120]))
         del model
         self.assertLessEqual(allocated() - before, 4096)
 

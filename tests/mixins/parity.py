@@ -47,7 +47,7 @@ class ParityTesterMixin(ChecksMixin, Fp8ChecksMixin):
     def test_generate_with_lora(self):
         targets = self.tester.lora_targets if self.tester.routings else "all-linear"  # that would adapt the experts
         models = Models.of(self.lora_model(target_modules=targets), self.backend, self.dtype)
-        self.check_generation(models, [[1, 1, 0], [1, 1, 1]], 2)
+        self.check_generation(models, [[1, 1, 0], [1, 1, 1]], 2 + self.has_graphs)
         self.assertEqual(len(graphs_of(models.ours.get_decoder())), self.has_graphs)
 
     def test_config_variants(self):

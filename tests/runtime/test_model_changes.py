@@ -1,22 +1,28 @@
 """A change to a model is noticed between two `generate` calls, and between two steps of one."""
 
 import decimal
+import gc
 import unittest
+import weakref
+from collections import OrderedDict
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import peft
 import torch
 from parameterized import parameterized
 from peft.utils.hotswap import prepare_model_for_compiled_hotswap
+from transformers.models.llama import modeling_llama
 
 from tests.mixins.checks import DETAILS
 from tests.mixins.graphs import add_hook, replace_weights
 from tests.model_tester import Models, random_ids
 from tests.testing_utils import DEVICE, HAS_TRITON, ON_GPU, require_gpu
 from tests.training.common import TESTERS
-from transformers_fa2 import describe
+from transformers_fa2 import describe, patch
 from transformers_fa2.runtime.cuda_graphs import graphs_of
-from transformers_fa2.runtime.graph_key import GraphKey
+from transformers_fa2.runtime.inspection import inspection_of
 
 BACKEND = "triton" if HAS_TRITON else "torch"
 
@@ -124,7 +130,12 @@ class FingerprintTest(unittest.TestCase):
         self.model = models_with_lora().ours
 
     def look(self):
-        return GraphKey(self.model.get_decoder(), watch=True)
+        decoder = self.model.get_decoder()
+        inspection = inspection_of(decoder)
+        key = inspection.graph_key(decoder)
+        return SimpleNamespace(
+            facts=key.facts, obstacle=key.obstacle, is_current=lambda: inspection.snapshot.is_current(decoder)
+        )
 
     @parameterized.expand(
         [
@@ -162,3 +173,71 @@ class FingerprintTest(unittest.TestCase):
     def test_a_value_that_could_change_unseen_is_an_obstacle(self, _, value):
         first_attention(self.model).extra = {"nested": [value]}
         self.assertIn("layers.0.self_attn.extra holds a dict", self.look().obstacle.reason)
+
+
+def replace_an_empty_hook_registry(model):
+    first_attention(model)._forward_hooks = OrderedDict()
+    first_attention(model).register_forward_hook(lambda *_: None)
+
+
+def rename_a_parameter(model):
+    parameters = model.get_decoder().norm._parameters
+    parameters["scale"] = parameters.pop("weight")
+
+
+def transpose_in_place(model):
+    weight = first_attention(model).o_proj.weight
+    weight.data = weight.data.T
+
+
+class SnapshotTest(unittest.TestCase):
+    """What decides whether a model is looked at again."""
+
+    def setUp(self):
+        self.model = TESTERS["llama"].models(BACKEND, torch.float16).ours
+        self.decoder = self.model.get_decoder()
+        self.inspection = inspection_of(self.decoder)
+
+    @parameterized.expand(
+        [
+            ("train", lambda model: model.train()),
+            ("hook", add_hook),
+            ("new_registry", replace_an_empty_hook_registry),
+            ("renamed", rename_a_parameter),
+            ("transposed", transpose_in_place),
+            ("array", set_scaling(np.ones(2))),
+            ("forward", lambda model: setattr(model.model.norm, "forward", abs)),
+            ("class", lambda model: setattr(model.model.norm, "__class__", torch.nn.RMSNorm)),
+            ("config", lambda model: setattr(model.config, "num_hidden_layers", 1)),
+            ("inside_the_config", lambda model: model.config.rope_parameters.update(rope_type="dynamic")),
+            ("settings", lambda model: patch(model, cuda_graphs=False)),
+            ("order", lambda model: model.model.layers.insert(0, model.model.layers.pop(1))),
+            ("type", lambda model: model.float()),
+        ]
+    )
+    def test_a_change_to_the_model_shows(self, _, change):
+        self.assertIs(inspection_of(self.decoder), self.inspection)
+        change(self.model)
+        self.assertIsNot(inspection_of(self.decoder), self.inspection)
+
+    @parameterized.expand(
+        [(modeling_llama.LlamaMLP, "forward"), (modeling_llama, "rotate_half"), (torch.nn.Linear, "forward")]
+    )
+    def test_a_change_to_the_code_shows(self, owner, name):
+        with mock.patch.object(owner, name):
+            self.assertIsNot(inspection_of(self.decoder), self.inspection)
+
+    def test_calls_leave_it_current(self):
+        self.model.generate(random_ids(1, 1), max_new_tokens=1)
+        inspection = inspection_of(self.decoder)
+        self.model.generate(random_ids(1, 1), max_new_tokens=1)
+        self.assertIs(inspection_of(self.decoder), inspection)
+
+    def test_it_keeps_no_weight_alive(self):
+        self.addCleanup(gc.enable)
+        gc.disable()
+        removed, replaced = (weakref.ref(layer.mlp.up_proj.weight.untyped_storage()) for layer in self.decoder.layers)
+        self.decoder.layers[1].mlp.up_proj.weight.data = torch.empty(0)
+        self.assertIsNone(replaced())
+        del self.decoder.layers[0]
+        self.assertIsNone(removed())

@@ -9,9 +9,9 @@ import torch
 from tests.model_tester import random_ids
 from tests.models.llama import test_modeling_llama
 from transformers_fa2 import patch
-from transformers_fa2.runtime import model_runner as runner
-from transformers_fa2.runtime.cuda_graphs import bucket
+from transformers_fa2.runtime import prefill_plan
 from transformers_fa2.runtime.model_runner import ModelRunner
+from transformers_fa2.runtime.step_sizes import bucket
 
 
 class RunnerTest(unittest.TestCase):
@@ -24,13 +24,13 @@ class RunnerTest(unittest.TestCase):
             [0] * 5 + [32_768],
             [0] * 5 + [7232],
         ]
-        self.assertEqual([chunk.tolist() for chunk in runner.chunks(counts, None)], expected)
+        self.assertEqual([chunk.tolist() for chunk in prefill_plan.chunks(counts, None)], expected)
 
     def test_chunks_cover_every_token_once(self):
         numbers = np.random.default_rng(0)
         for _ in range(100):
             counts, limit = numbers.integers(0, 30, 5) * numbers.integers(0, 2, 5), int(numbers.integers(1, 40))
-            chunks = np.array(list(runner.chunks(counts, limit))).reshape(-1, 5)
+            chunks = np.array(list(prefill_plan.chunks(counts, limit))).reshape(-1, 5)
             self.assertEqual(chunks.sum(0).tolist(), counts.tolist())
             self.assertTrue(all(0 < chunk.sum() <= limit for chunk in chunks))
 
@@ -39,7 +39,7 @@ class RunnerTest(unittest.TestCase):
         shapes = []
         model.lm_head.register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape))
         with (
-            mock.patch.object(runner, "CHUNK_TOKENS", 20),
+            mock.patch.object(prefill_plan, "CHUNK_TOKENS", 20),
             mock.patch.object(ModelRunner, "step", autospec=True, side_effect=ModelRunner.step) as run_layers,
         ):
             model.generate(random_ids(5, 10), max_new_tokens=1)

@@ -40,8 +40,7 @@ class SlowPathLogTest(unittest.TestCase):
             ("dropout", with_lora(lora_dropout=0.1), {}, r"training mode. Call model.eval\(\)"),
             ("fp32", lambda model: model.float(), {}, 'dtype="bfloat16"'),
             ("no_cache", lambda model: model.generation_config.update(use_cache=False), {}, "Pass use_cache=True"),
-            ("static", lambda model: None, {"cache_implementation": "static"}, "StaticCache. Pass a FlashCache"),
-            ("lookup", lambda model: None, {"prompt_lookup_num_tokens": 2}, "guessed tokens"),
+            ("dynamic", lambda model: None, {"cache_implementation": "dynamic"}, "DynamicCache. Pass a FlashCache"),
             ("states", lambda model: None, {"output_hidden_states": True, "return_dict_in_generate": True}, "states"),
             (
                 "compiled",

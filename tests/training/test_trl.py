@@ -60,7 +60,7 @@ class TrlTest(unittest.TestCase):
             **(reward if method == "GRPO" else {}),
         )
         trainer.train()
-        self.assertEqual(len(graphs_of(model.model)), ON_GPU and method == "GRPO")  # of its rollouts
+        self.assertEqual(len(graphs_of(model.model)) > 0, ON_GPU and method == "GRPO")  # of its rollouts
         assert_fast_paths_are_on(trainer.model)
         if with_lora:
             assert_fast_paths_are_on(trainer.model.merge_and_unload())

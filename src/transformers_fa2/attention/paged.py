@@ -42,7 +42,7 @@ def attend_ragged(
     if documents is not None or not _reads_in_place(step, group, pool, args, backend):
         return _attend_gathered(step, group, pool, args, backend, documents)
     device, (k_pages, v_pages) = args.q.device, pool.pages.unbind()
-    (queries, keys), table = step.offsets_of_all_rows(device), group.table.on(device)
+    queries, keys, table = step.cu_seqlens_q(device), step.cu_seqlens_k(device), step.block_table(group, device)
     args = args._replace(q=args.q[None], k=k_pages, v=v_pages, queries=queries, keys=keys, block_table=table)
     return (attend_to_fp8_pages(args, PAGE_SIZE) if isinstance(pool, Fp8Pool) else attend(args, backend)[0])[0]
 

@@ -3,7 +3,7 @@
 from .block_manager import BlockManager, Windows
 from .block_table import PAGE_SIZE
 from .flash_cache import FlashCache
-from .kernel_tables import KernelTables
+from .kernel_tables import KernelTables, StepSize
 from .layer_group import LayerGroup
 from .pool import Fp8Pool, Pool, StaticScales
 from .step import CacheStep
@@ -18,5 +18,6 @@ __all__ = [
     "LayerGroup",
     "Pool",
     "StaticScales",
+    "StepSize",
     "Windows",
 ]

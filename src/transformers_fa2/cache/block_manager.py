@@ -16,7 +16,6 @@ from torch import Tensor
 
 from ..integers import cdiv
 from ..ops.fp8 import FP8
-from ..ops.host_copy import upload
 from .block_table import PAGE_SIZE, BlockTable, Counts, Flags, pages_for, token_ranges
 from .layer_group import LayerGroup
 from .pool import Fp8Pool, Pool, StaticScales
@@ -35,6 +34,7 @@ class BlockManager:
         before: The same before the open pass, to roll back to.
         windows: Those of the last pass. A group frees the pages that are behind the windows of all its layers.
         group_of: Each layer's group.
+        backend: What may copy pages. It is that of the last model whose fused decoder ran on this cache.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class BlockManager:
         self._model_rounds = False
         self._addresses: Counts | None = None
         self.windows: Windows = (-1,) * layers
+        self.backend = "torch"
         self.final_columns: int | None = None  # where `generate` will stop at the latest, to bound the growth
         self.reset()
 
@@ -86,6 +87,7 @@ class BlockManager:
         self.new_columns: Flags = self.rows.padded
         self.step: CacheStep | None = None  # of an open pass whose layers call `FlashLayer.update`
         self._decoded = 0
+        self._forked: Counts | int = 0
         self._detached_from = math.inf  # the first column whose keys had a gradient, which pages cannot carry
 
     def open(self, real: Flags, windows: Windows) -> None:
@@ -105,7 +107,7 @@ class BlockManager:
             self.recorded = None if self.recorded is None else rows.lengths
             for group in self.groups:
                 group.table = BlockTable(count)
-        self.new_columns = real
+        self.new_columns, self._forked = real, 0
         self._decoded = self._decoded + 1 if real.shape[1] == 1 else 0
         self.before, self.rows = rows, rows.with_columns(real)
         self.unwritten, self.step = set(range(len(self.pools))), None
@@ -147,6 +149,7 @@ class BlockManager:
                 np.maximum(oldest, group.oldest_needed(newest), out=oldest)
             if table.may_share or starts_a_page:
                 self._give_pages(group, table.lacking(np.maximum(before, oldest), after), after)
+                table.note_lengths(after)
             slot_mappings.append(table.slots(rows, tokens))
             if group.window_left >= 0:
                 slot_mappings[-1][tokens < oldest[rows]] = -1
@@ -157,7 +160,18 @@ class BlockManager:
         if entries.any():
             if (short := group.pages_short(entries)) > 0:
                 self._grow(group, group.capacity + short, lengths)
-            group.assign_pages(entries, self.pools)
+            group.assign_pages(entries, self.pools, self.backend)
+
+    def expect_forks(self, tokens: Counts) -> None:
+        """How many of the open pass's tokens each row will take over from others, and so needs no pages for."""
+        self._forked = tokens // PAGE_SIZE * PAGE_SIZE
+
+    def fork(self, sources: Counts) -> None:
+        """Within a pass over an empty cache, let each row share the tokens that row `sources[row]` has so far."""
+        if (sources != np.arange(len(sources))).any():
+            self.rows = replace(self.rows.select(sources), padded=self.rows.padded)
+            for group in self.groups:
+                group.table.select(sources)
 
     def roll_back(self) -> None:
         self.unwritten, self.step = set(), None
@@ -172,6 +186,7 @@ class BlockManager:
             self.rows = self.before = rows
             for group in self.groups:
                 group.table.keep(group.table.covering(rows.first[group.index], rows.lengths))
+                group.table.note_lengths(rows.lengths, has_shrunk=True)
 
     def crop(self, columns: int) -> None:
         """Keep the first `columns`."""
@@ -218,8 +233,9 @@ class BlockManager:
             spare = np.maximum(goal // 16, max(self._decoded, PAGE_SIZE))
             if self.final_columns is not None:
                 spare = np.minimum(spare, max(self.final_columns - self.rows.columns, 0))
-            room = np.minimum(pages_for(goal + spare), group.window_pages) - pages_for(lengths)
-            capacity = needed + int(np.maximum(room, 0).sum())
+            has_pages = pages_for(np.maximum(lengths, self._forked))
+            room = np.minimum(pages_for(goal + spare), group.window_pages) - has_pages
+            capacity = needed + int(np.maximum(room, 0)[self.new_columns.any(1)].sum())
         self._addresses = None
         group.grow(capacity, self.pools)
 
@@ -240,7 +256,7 @@ class BlockManager:
     def addresses(self) -> Counts:
         """Of each layer's keys and of its values, in turn. They are 0 for a layer that the model no longer has."""
         if self._addresses is None:
-            pairs = [[0, 0] if pool is None else [part.data_ptr() for part in pool.pages] for pool in self.pools]
+            pairs = [(0, 0) if pool is None else pool.addresses for pool in self.pools]
             self._addresses = np.array(pairs, dtype=np.int64).flatten()
         return self._addresses
 
@@ -263,20 +279,6 @@ class BlockManager:
         if not self.unwritten:
             self.step = None  # it refers to this object, whose memory should not wait for the garbage collector
         return pool
-
-    def read(self, layer: int, part: int, rows: Rows, first_column: int = 0) -> Tensor | None:
-        """Keys (`part` 0) or values as `(rows, kv_heads, columns, head_dim)`, with zeros where no token is held."""
-        pool = self.pools[layer]
-        if pool is None:
-            return None
-        real, group = rows.real(), self.group_of[layer]
-        tokens = (real.cumsum(1) - 1)[:, first_column:]
-        held = real[:, first_column:] & (tokens >= rows.first[group.index, :, None])
-        places = np.stack((np.flatnonzero(held), group.table.slots(np.nonzero(held)[0], tokens[held])))
-        targets, slots = upload(torch.from_numpy(places), pool.device)
-        states = pool.read(part, slots)
-        states = states.new_zeros(held.size, *pool.heads).index_copy_(0, targets, states)
-        return states.unflatten(0, held.shape).transpose(1, 2)
 
 
 def _refuse_gradient(gradient: Tensor) -> None:

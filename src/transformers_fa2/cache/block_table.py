@@ -31,16 +31,19 @@ class BlockTable:
 
     def __init__(self, rows: int) -> None:
         self._set(np.full((rows, 1), -1, dtype=np.int32))
-        self.may_share = False
+        self.may_share = False  # whether a row's next token may fall into a page that another row has too
+        self._has_shared = False
 
     def _set(self, entries: NDArray[np.int32]) -> None:
         self._entries = entries
-        self._copies: dict[torch.device, Tensor] = {}
+        self._copies: dict[torch.device, tuple[bytes, Tensor]] = {}
 
-    def on(self, device: torch.device) -> Tensor:
-        if device not in self._copies:
-            self._copies[device] = upload(torch.tensor(self._entries, device="cpu"), device)
-        return self._copies[device]
+    def on(self, device: torch.device, rows: Counts) -> Tensor:
+        """The entries of these rows. Most steps change neither, and get the last copy."""
+        which = rows.tobytes()
+        if device not in self._copies or self._copies[device][0] != which:
+            self._copies[device] = which, upload(torch.from_numpy(self._entries[rows]), device)
+        return self._copies[device][1]
 
     def slots(self, rows: Counts, tokens: Counts) -> Counts:
         """Where these tokens are in a pool of pages that is flattened to tokens."""
@@ -60,7 +63,14 @@ class BlockTable:
 
     def select(self, rows: Counts) -> None:
         self._set(self._entries[rows])
-        self.may_share = True
+        self.may_share = self._has_shared = True
+
+    def note_lengths(self, lengths: Counts, has_shrunk: bool = False) -> None:
+        """Once each row has a last page of its own, later steps need not look for shared ones."""
+        if self.may_share or (has_shrunk and self._has_shared):
+            (rows,) = np.nonzero(lengths % PAGE_SIZE)
+            last_pages = self._entries[rows, lengths[rows] // PAGE_SIZE]
+            self.may_share = bool((np.bincount(self._entries.ravel() + 1)[last_pages + 1] > 1).any())
 
     def free_pages(self, capacity: int) -> Counts:
         return np.flatnonzero(np.bincount(self._entries[self._entries >= 0], minlength=capacity) == 0)

@@ -12,6 +12,7 @@ from transformers import Cache, CacheLayerMixin, PreTrainedConfig
 from ..ops.fp8 import FP8
 from ..ops.host_copy import upload
 from .block_manager import BlockManager
+from .padded_states import PaddedStates
 from .read_only import READ_ONLY_MESSAGE, ReadOnlyStates
 
 STORAGE_TYPES = (FP8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -50,9 +51,8 @@ class FlashLayer(CacheLayerMixin):
 
     def _read(self, part: int) -> Tensor | None:
         rows, window_left = self.block_manager.rows, self.block_manager.group_of[self.index].window_left
-        states = self.block_manager.read(
-            self.index, part, rows, 0 if window_left < 0 else max(rows.columns - window_left, 0)
-        )
+        first_column = 0 if window_left < 0 else max(rows.columns - window_left, 0)
+        states = PaddedStates(self.block_manager, rows, first_column).read(self.index, part)
         return None if states is None else states.as_subclass(ReadOnlyStates)
 
     @property
@@ -82,10 +82,11 @@ class FlashLayer(CacheLayerMixin):
         real = upload(torch.from_numpy(np.flatnonzero(pages.new_columns)), key_states.device)
         keys, values = (states.transpose(1, 2).flatten(0, 1)[real] for states in (key_states, value_states))
         pages.write(self.index, step, keys, values)
+        cached = PaddedStates(pages, pages.before)
         keys, values = (
             torch.cat((past.to(new.dtype), new), dim=2)
             for part, new in enumerate((key_states, value_states))
-            if (past := pages.read(self.index, part, pages.before)) is not None
+            if (past := cached.read(self.index, part)) is not None
         )
         return keys, values
 
@@ -140,12 +141,9 @@ class FlashCache(Cache):
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, None]]:
         """Each layer's keys and values over all columns, as `DynamicCache(cache)` takes them."""
+        states = PaddedStates(self.block_manager, self.block_manager.rows)
         for layer in range(len(self.layers)):
-            yield (
-                self.block_manager.read(layer, 0, self.block_manager.rows),
-                self.block_manager.read(layer, 1, self.block_manager.rows),
-                None,
-            )
+            yield states.read(layer, 0), states.read(layer, 1), None
 
     @property
     def is_initialized(self) -> bool:
@@ -186,7 +184,10 @@ class FlashCache(Cache):
             self.block_manager.select(np.arange(len(self.block_manager.rows))[torch.as_tensor(indices).cpu().numpy()])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
+        if self.runner is not None and self.runner.skips_stock_forward:  # nothing else reads the cache meanwhile
+            self.runner.rows.reorder_later(beam_idx)
+        else:
+            self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.block_manager.select(np.arange(len(self.block_manager.rows)).repeat(repeats))

@@ -1,9 +1,6 @@
 """The layers of one type, which hold the same tokens in the same pages."""
 
-import numpy as np
-import torch
-
-from ..ops.host_copy import upload
+from ..ops.kvcache.page_copy import copy_pages
 from .block_table import PAGE_SIZE, BlockTable, Counts, Flags
 from .pool import Pool
 
@@ -44,16 +41,12 @@ class LayerGroup:
             pool.grow(capacity)
         self.capacity = capacity
 
-    def assign_pages(self, entries: Flags, pools: list[Pool | None]) -> None:
+    def assign_pages(self, entries: Flags, pools: list[Pool | None], backend: str) -> None:
         """Give each entry a free page. One that shared a page with another row gets a copy of it."""
         shared = self.table.pages(entries)
         fresh = self.table.free_pages(self.capacity)[: len(shared)]
         if (shared >= 0).any():
-            pairs = torch.from_numpy(np.stack((shared, fresh))[:, shared >= 0])
-            copies = {device: upload(pairs, device) for device in {pool.device for pool in self._own(pools)}}
-            for pool in self._own(pools):
-                sources, targets = copies[pool.device]
-                pool.pages.index_copy_(1, targets, pool.pages.index_select(1, sources))
+            copy_pages([pool.pages for pool in self._own(pools)], shared[shared >= 0], fresh[shared >= 0], backend)
         self.table.assign(entries, fresh)
 
     def _own(self, pools: list[Pool | None]) -> list[Pool]:

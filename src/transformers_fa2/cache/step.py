@@ -38,6 +38,7 @@ class CacheStep:
     """Some new tokens of some rows, row after row. `BlockManager.advance` makes it, and attention reads it.
 
     Attributes:
+        rows: The cache's rows that have new tokens. The step knows no others, and its lists follow this one.
         past_lengths: Each row's real tokens before the step.
         counts: Each row's new tokens.
         slot_mappings: For each layer group, each new token's slot, or -1 if the token is behind the window already.
@@ -46,32 +47,33 @@ class CacheStep:
     def __init__(
         self, block_manager: "BlockManager", past_lengths: Counts, counts: Counts, slot_mappings: list[Counts]
     ) -> None:
-        self.block_manager, self.past_lengths, self.counts = block_manager, past_lengths, counts
-        self.slot_mappings, self.seq_lens = slot_mappings, past_lengths + counts
+        """`past_lengths` and `counts` are given for all of the cache's rows."""
+        self.block_manager, (self.rows,) = block_manager, counts.nonzero()
+        self.past_lengths, self.counts = past_lengths[self.rows], counts[self.rows]
+        self.slot_mappings, self.seq_lens = slot_mappings, self.past_lengths + self.counts
         self.num_tokens = len(slot_mappings[0])
         self.results: dict[Any, Any] = {}
 
     @property
     @_shared_by_the_layers
     def has_past(self) -> bool:
-        return bool(self.past_lengths[self.counts > 0].any())
+        return bool(self.past_lengths.any())
 
     @property
     @_shared_by_the_layers
     def uniform_count(self) -> int:
-        """How many tokens each row has, if all that have any have as many, and else 0."""
-        counts = self.counts[self.counts > 0]
+        """How many tokens each row has, if all have as many, and else 0."""
+        counts = self.counts
         return int(counts[0]) if len(counts) and (counts == counts[0]).all() else 0
 
     @property
     @_shared_by_the_layers
     def is_decode(self) -> bool:
         """Whether the decode kernel can take it."""
-        return (
-            self.block_manager.before.columns > 0
-            and bool(self.counts.all())
-            and 0 < self.uniform_count <= MAX_DECODE_QUERIES
-        )
+        return self.block_manager.before.columns > 0 and 0 < self.uniform_count <= MAX_DECODE_QUERIES
+
+    def block_table(self, group: LayerGroup, device: torch.device) -> Tensor:
+        return group.table.on(device, self.rows)
 
     @_shared_by_the_layers
     def stores_every_token(self, group: LayerGroup) -> bool:
@@ -81,13 +83,11 @@ class CacheStep:
     @_shared_by_the_layers
     def mean_queries_per_key(self) -> float:
         """The rows' numbers of new tokens, weighted by their numbers of keys."""
-        return float(np.average(self.counts, weights=self.seq_lens * (self.counts > 0)))
+        return float(np.average(self.counts, weights=self.seq_lens))
 
     @_shared_by_the_layers
-    def offsets_of_all_rows(self, device: torch.device) -> tuple[Offsets, Offsets]:
-        """Of the queries and of the keys, with a sequence for each row of the block table."""
-        queries, keys = (Offsets.from_lengths(torch.from_numpy(it), device) for it in (self.counts, self.seq_lens))
-        return queries, keys
+    def cu_seqlens_k(self, device: torch.device) -> Offsets:
+        return Offsets.from_lengths(torch.from_numpy(self.seq_lens), device)
 
     @_shared_by_the_layers
     def targets(self, group: LayerGroup, device: torch.device) -> tuple[Tensor | None, Tensor]:
@@ -99,12 +99,12 @@ class CacheStep:
 
     @_shared_by_the_layers
     def cu_seqlens_q(self, device: torch.device) -> Offsets:
-        return Offsets.from_lengths(torch.from_numpy(self.counts[self.counts > 0]), device)
+        return Offsets.from_lengths(torch.from_numpy(self.counts), device)
 
     @_shared_by_the_layers
     def reader(self, group: LayerGroup, device: torch.device, options: Options) -> CacheReader:
         """For a decode step."""
-        lengths, table = torch.from_numpy(self.seq_lens), group.table.on(device)
+        lengths, table = torch.from_numpy(self.seq_lens), self.block_table(group, device)
         shape = len(lengths), self.uniform_count
         return CacheReader(
             device, shape, options, PAGE_SIZE, table, upload(lengths.int(), device), host_lengths=lengths
@@ -113,11 +113,10 @@ class CacheStep:
     @_shared_by_the_layers
     def visible_slots(self, group: LayerGroup, device: torch.device) -> tuple[Offsets, Tensor, Tensor]:
         """The offsets of the keys that the new tokens see, the slots of those keys, and where the new ones go."""
-        active, window_left = np.flatnonzero(self.counts), group.window_left
-        past, end = self.past_lengths[active], self.seq_lens[active]
+        past, end, window_left = self.past_lengths, self.seq_lens, group.window_left
         start = np.zeros_like(past) if window_left < 0 else np.maximum(past - window_left, 0)
         rows, tokens = token_ranges(start, end)
         is_new = tokens >= past[rows]
-        slots = np.where(is_new, 0, group.table.slots(active[rows], tokens))
+        slots = np.where(is_new, 0, group.table.slots(self.rows[rows], tokens))
         indices = (upload(torch.from_numpy(array), device) for array in (slots, np.flatnonzero(is_new)))
         return Offsets.from_lengths(torch.from_numpy(end - start), device), next(indices), next(indices)

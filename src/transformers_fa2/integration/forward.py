@@ -20,9 +20,11 @@ from ..layers.spec import Decoder, DecoderSpec, Window
 from ..ops.attention import MAX_TOKENS
 from ..ops.host_copy import upload
 from ..runtime.model_runner import ModelChanged, ModelRunner
+from ..runtime.prefill import prefill
 from ..runtime.support import FastPath, decide
 from .layer_masks import is_causal, masks_for_layers, window_left, windows_left, within_documents
 from .swapping import ensure_swapped
+from .uncached_pass import may_run_as_a_graph, run_on_own_pages
 from .wrapping import Change, Method, wrap_flash
 
 # The keyword under which a head passes its `HeadRequest` through the stock code.
@@ -108,10 +110,44 @@ def _forward(spec: DecoderSpec, decoder: Decoder, stock: Method, kwargs: dict[st
         outputs, metadata = _forward_over_pages(spec, decoder, stock, kwargs, request)
     else:
         metadata = request.metadata or describe_inputs(spec, decoder.config, kwargs)
-        outputs = _run_stock_layers(spec, decoder, stock, kwargs, metadata, request.image_masks)
+        outputs = None if cache is not None else _forward_without_cache(spec, decoder, kwargs, metadata, request)
+        if outputs is None:
+            outputs = _run_stock_layers(spec, decoder, stock, kwargs, metadata, request.image_masks)
     if request.finish is not None:
         request.finish(outputs, metadata)
     return outputs if (decoder.config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
+
+
+def _needs_rows(config: Any, kwargs: dict[str, Any], request: HeadRequest) -> bool:
+    return request.image_masks is not None or wants_weights(config, kwargs)
+
+
+def _needs_stock_layers(spec: DecoderSpec, config: Any, kwargs: dict[str, Any], request: HeadRequest) -> bool:
+    """Whether the pass wants more than the last hidden states, which are all that the `ModelRunner` gives."""
+    wants_layer_outputs = _wants_hidden_states(config, kwargs) or wants_router_logits(spec, config, kwargs)
+    return torch.is_grad_enabled() or _needs_rows(config, kwargs, request) or wants_layer_outputs
+
+
+def _outputs(spec: DecoderSpec, hidden: Tensor, cache: Any) -> ModelOutput:
+    output_class = BaseModelOutputWithPast if spec.experts is None else MoeModelOutputWithPast
+    return output_class(last_hidden_state=hidden, **{CACHE: cache})
+
+
+def _forward_without_cache(
+    spec: DecoderSpec,
+    decoder: Decoder,
+    kwargs: dict[str, Any],
+    metadata: AttentionMetadata | None,
+    request: HeadRequest,
+) -> ModelOutput | None:
+    """Through the `ModelRunner` if the pass can be a graph, and else None."""
+    config, inputs = decoder.config, _model_inputs(kwargs)
+    if not may_run_as_a_graph(inputs) or metadata is None or metadata.is_traced or metadata.is_packed:
+        return None
+    if _needs_stock_layers(spec, config, kwargs, request) or not is_causal(config, kwargs):
+        return None
+    results = run_on_own_pages(spec, decoder, kwargs, metadata, inputs, request.keep)
+    return None if results is None else _outputs(spec, *results)
 
 
 @torch.compiler.disable
@@ -121,10 +157,7 @@ def _forward_over_pages(
     """Through the `ModelRunner` if only the last hidden states are wanted, and else through one stock pass."""
     cache, config, inputs, mask = kwargs[CACHE], decoder.config, _model_inputs(kwargs), kwargs.get("attention_mask")
     pages, runner = cache.block_manager, cache.runner or ModelRunner(decoder, spec, cache.block_manager)
-    needs_rows = request.image_masks is not None or wants_weights(config, kwargs)
-    wants_layer_outputs = _wants_hidden_states(config, kwargs) or wants_router_logits(spec, config, kwargs)
-    needs_stock = torch.is_grad_enabled() or needs_rows or wants_layer_outputs
-    output_class = BaseModelOutputWithPast if spec.experts is None else MoeModelOutputWithPast
+    needs_stock = _needs_stock_layers(spec, config, kwargs, request)
     is_decode_step = runner.is_decode_step(inputs, mask) and not needs_stock
     if runner.watches_model:
         runner.watch_model(is_decode_step)
@@ -135,8 +168,11 @@ def _forward_over_pages(
             hidden = runner.decode(inputs, kwargs.get("position_ids"))
         except ModelChanged:
             return _forward_over_pages(spec, decoder, stock, kwargs, request)
-        return output_class(last_hidden_state=hidden, **{CACHE: cache}), None
+        return _outputs(spec, hidden, cache), None
 
+    runner.rows.reorder_now()
+    if runner.has_skipped_rows:
+        kwargs = kwargs | {"attention_mask": None}  # the cache knows which pads it lacks
     metadata = request.metadata or describe_inputs(spec, config, kwargs)
     if metadata is None or metadata.is_traced:
         with pages.appending(np.ones(inputs.shape[:2], dtype=bool), (-1,) * len(pages.pools)):
@@ -145,11 +181,11 @@ def _forward_over_pages(
     real = metadata.real_queries().numpy()
     with pages.appending(real, windows_left(spec, config, kwargs)):
         if uses_runner and reads_pages and is_causal(config, kwargs) and not metadata.is_packed:
-            hidden = runner.prefill(metadata, inputs, request.keep)
+            hidden = prefill(runner, metadata, inputs, request.keep)
             record_history(cache, metadata)
-            return output_class(last_hidden_state=hidden, **{CACHE: cache}), metadata
+            return _outputs(spec, hidden, cache), metadata
         # Otherwise the layers go through the cache's `update`, which copies the keys out of the pages.
-        if reads_pages and not needs_rows and _is_on(FastPath.FLASH_CACHE, decoder, spec):
+        if reads_pages and not _needs_rows(config, kwargs, request) and _is_on(FastPath.FLASH_CACHE, decoder, spec):
             metadata = replace(metadata, cache_step=pages.advance(real.sum(1)))
         runner.has_prefilled |= reads_pages and request.image_masks is not None  # the next tokens are text
         return _run_stock_layers(spec, decoder, stock, kwargs, metadata, request.image_masks), metadata

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from transformers import DynamicCache, GenerationMixin, PrefixConstrainedLogitsProcessor, PreTrainedModel
+from transformers import DynamicCache, GenerationMixin, PrefixConstrainedLogitsProcessor, PreTrainedModel, StaticCache
 from transformers.generation import utils as generation_utils
 from transformers.masking_utils import create_masks_for_generate
 
@@ -21,9 +21,11 @@ from ..layers.decoder import decoder_of, has_compiled_decoder
 from ..layers.spec import DecoderSpec
 from ..layers.user_code import Obstacle, has_hooks, is_library_code
 from ..models import spec_of
+from ..runtime.inspection import Inspection, inspection_of
 from ..runtime.model_runner import ModelRunner
 from ..runtime.sampling import without_padding
-from ..runtime.support import FastPath, decide, report_lost_graphs
+from ..runtime.support import FastPath, report_lost_graphs
+from .ended_rows import letting_rows_leave
 from .forward import wants_router_logits
 from .left_padding import LeftPadding
 from .multimodal import columns_to_keep
@@ -94,22 +96,21 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
     ensure_swapped(decoder, spec)
     if spec.experts is not None:  # a config that was saved after training may ask for them, and `generate` returns none
         kwargs.setdefault("output_router_logits", False)
-    is_users = getattr(cache, "_is_user_defined", False)
-    is_default = type(cache) is DynamicCache and not is_users and config.cache_implementation is None
-    obstacle = decide(decoder, spec, FastPath.FLASH_CACHE)[FastPath.FLASH_CACHE] if is_default else None
+    prompt_width = (input_ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
+    mask = kwargs.get("attention_mask")
+    # Newer releases drop a mask of all ones, and note its width.
+    width = getattr(config, "_mask_length", prompt_width) if mask is None else mask.shape[-1]
+
+    is_users, inspection = getattr(cache, "_is_user_defined", False), inspection_of(decoder)
+    is_default = not is_users and _is_left_to_us(cache, config)
+    obstacle = inspection.decide(decoder, spec, FastPath.FLASH_CACHE)[FastPath.FLASH_CACHE] if is_default else None
     if is_default and obstacle is None:
-        cache = kwargs[CACHE] = FlashCache(model.config)
-        if config.is_assistant:
-            cache.activate_past_recording()
+        cache = kwargs[CACHE] = _in_place_of(cache, model, kwargs, width)
     elif isinstance(cache, FlashCache) and cache.batch_size:
         copies, remainder = divmod(len(input_ids), cache.batch_size)
         if copies > 1 and not remainder:  # for beams, or for several sequences a prompt
             cache.batch_repeat_interleave(copies)
 
-    prompt_width = (input_ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
-    mask = kwargs.get("attention_mask")
-    # Newer releases drop a mask of all ones, and note its width.
-    width = getattr(config, "_mask_length", prompt_width) if mask is None else mask.shape[-1]
     may_hold_images = is_users and not isinstance(model, spec.causal_lm)
     fewest, most = columns_to_keep(model, kwargs, width) if may_hold_images else (0, width)
     if loop == "_assisted_decoding":  # it feeds the whole prompt, whatever is cached
@@ -125,10 +126,12 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
     if past or left_padding or kwargs.get("inputs_embeds") is not None or has_dynamic_rope(decoder.config):
         config.prefill_chunk_size = None  # stock's chunks are wrong for each of these, in some release
 
-    report_lost_graphs(decoder, obstacle or _why_call_has_no_graphs(model, loop, cache, config))
+    report_lost_graphs(decoder, obstacle or _why_call_has_no_graphs(model, cache, config))
     callers_cache = cache if is_users else None
     try:
-        with lora_offsets, _running(spec, model, kwargs, chunk_columns, width):
+        with lora_offsets, _running(spec, model, inspection, kwargs, chunk_columns, width) as runner:
+            if runner is not None and loop == "_sample" and not is_users:
+                kwargs["stopping_criteria"] = letting_rows_leave(runner, kwargs["stopping_criteria"], len(input_ids))
             output = stock(**kwargs | {"logits_processor": _processors(model, kwargs, prompt_width)})
         callers_cache = callers_cache if isinstance(output, Tensor) else output.get(CACHE)
     finally:
@@ -143,6 +146,30 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
     return output
 
 
+def _is_left_to_us(cache: Any, config: Any) -> bool:
+    """Whether stock has made its default cache, or a static one under any of the names that checkpoints bring."""
+    if type(cache) is StaticCache:
+        return "offloaded" not in (config.cache_implementation or "offloaded")
+    return type(cache) is DynamicCache and config.cache_implementation is None
+
+
+def _in_place_of(stock_cache: Any, model: PreTrainedModel, kwargs: dict[str, Any], width: int) -> FlashCache:
+    config, limits = kwargs["generation_config"], {}
+    if type(stock_cache) is StaticCache:
+        stock_cache.layers.clear()  # for a chunked prefill, stock has allocated them already
+        length = max(_final_columns(kwargs, width), getattr(config, "max_cache_len", None) or 0)
+        limits = {"max_batch_size": len(kwargs["input_ids"]), "max_cache_len": length}
+    cache = FlashCache(model.config, **limits)
+    if config.is_assistant:
+        cache.activate_past_recording()
+    return cache
+
+
+def _final_columns(kwargs: dict[str, Any], width: int) -> int:
+    """How many columns the cache will have at most, for a prompt of `width`. NumPy takes no larger "unlimited"."""
+    return min(width + kwargs["generation_config"].max_length - kwargs["input_ids"].shape[1] - 1, 2**62)
+
+
 def _processors(model: PreTrainedModel, kwargs: dict[str, Any], prompt_width: int) -> Any:
     input_ids, mask = kwargs["input_ids"], kwargs.get("attention_mask")
     # Beside `inputs_embeds` the ids are not the prompt. Beside a cache they may be its last part only.
@@ -151,7 +178,7 @@ def _processors(model: PreTrainedModel, kwargs: dict[str, Any], prompt_width: in
     return without_padding(processors, config, input_ids, mask, decoder_of(model).config.vocab_size)
 
 
-def _why_call_has_no_graphs(model: PreTrainedModel, loop: str, cache: Any, config: Any) -> Obstacle | None:
+def _why_call_has_no_graphs(model: PreTrainedModel, cache: Any, config: Any) -> Obstacle | None:
     """What the call's own options rule out. Many checkpoints bring such options in their generation config."""
     if cache is None:
         return Obstacle("use_cache is False", "Pass use_cache=True.")
@@ -161,8 +188,6 @@ def _why_call_has_no_graphs(model: PreTrainedModel, loop: str, cache: Any, confi
         )
     if config.output_attentions or config.output_hidden_states:
         return Obstacle("it returns attentions or hidden states", "Ask for them in a forward pass over the result.")
-    if loop == "_assisted_decoding":
-        return Obstacle("it checks several guessed tokens a step", "Plain decoding is usually faster.")
     if has_compiled_decoder(model):
         return Obstacle("the decoder is compiled", "Generate without torch.compile.")
     return None
@@ -178,20 +203,20 @@ def _virtual_tokens(model: PreTrainedModel) -> int:
 def _running(
     spec: DecoderSpec,
     model: PreTrainedModel,
+    inspection: Inspection,
     kwargs: dict[str, Any],
     chunk_columns: int | None,
     width: int,
-) -> Iterator[None]:
+) -> Iterator[ModelRunner | None]:
     cache, config, decoder = kwargs.get(CACHE), kwargs["generation_config"], decoder_of(model)
     if not isinstance(cache, FlashCache) or has_compiled_decoder(model):
-        yield
+        yield None
         return
     block_manager = cache.block_manager
-    runner = ModelRunner(decoder, spec, block_manager, is_generating=True)
-    rows, prompt_ids = kwargs["input_ids"].shape
+    runner = ModelRunner(decoder, spec, block_manager, inspection, is_generating=True)
+    rows, final_columns = len(kwargs["input_ids"]), _final_columns(kwargs, width)
     if chunk_columns and not runner.obstacles[FastPath.CHUNKED_PREFILL]:
         runner.chunk_tokens, config.prefill_chunk_size = chunk_columns * rows, None
-    final_columns = min(width + config.max_length - prompt_ids - 1, 2**62)  # NumPy takes no larger "unlimited"
     steps = "forward", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
     methods = model.base_model.forward, *(getattr(model, step) for step in steps)
     is_hooked = has_hooks(model) or has_hooks(model.base_model)
@@ -217,8 +242,9 @@ def _running(
     )
     cache.runner, block_manager.final_columns = runner, None if config.is_assistant else final_columns
     try:
-        yield
+        yield runner
     finally:
+        runner.rows.reorder_now()
         cache.runner = block_manager.final_columns = None
         if not config.is_assistant:
             block_manager.recorded = None

@@ -71,12 +71,17 @@ class Arena:
         weakref.finalize(owner, idle.append, arena)
         return arena
 
-    def wait_for_last_use(self) -> None:
-        """Order the current stream after the last one that used this arena's memory."""
+    @staticmethod
+    def serves(device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def take_turn(self) -> contextlib.AbstractContextManager[Any]:
+        """Order the current stream after the last one that used this arena. The result makes its device current."""
         stream = torch.accelerator.current_stream(self.device.index)
         if self._last_stream is not None and self._last_stream != stream:
             stream.wait_stream(self._last_stream)
         self._last_stream = stream
+        return torch.cuda.device(self.device.index)
 
     def capture(self, step: Callable[[], Tensor]) -> CapturedGraph:
         """Record the kernels that `step` launches, without running them. It must have run before, to compile them."""
@@ -86,6 +91,7 @@ class Arena:
             created = _call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self._stream = torch.cuda.ExternalStream(int(created), self.device)
         handle = self._stream.cuda_stream
+        torch.cuda.current_blas_handle()  # each thread has its own, which cannot be created during a capture
         with without_garbage_collection(), torch.cuda.stream(self._stream), self._allocating():
             while _RETIRED:
                 _call("cuGraphExecDestroy", _RETIRED.pop())

@@ -1,5 +1,6 @@
 """Copies between the host and the device that stall it as little as possible."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,3 +33,17 @@ def _host_type(tensor: Tensor) -> torch.dtype:
 def _bits(tensor: Tensor) -> Tensor:
     """Floats travel among the integers as their bit patterns."""
     return tensor.detach().float().view(torch.int32) if tensor.is_floating_point() else tensor
+
+
+class QueuedDownload:
+    """A copy to the host that the device makes when it gets there."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
+        self._arrival = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait(self) -> np.ndarray:
+        """This waits for the copy, and not for any work that was queued after it."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._copy.numpy()

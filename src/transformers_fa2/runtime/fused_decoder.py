@@ -28,15 +28,16 @@ class FusedDecoder:
     """Runs one step of a `FlashCache` through all layers and the last norm.
 
     Attributes:
-        tables: The step on the device. A decode step reads nothing else of the cache, so a graph can hold it.
-        splits: Into how many parts the decode kernel splits each row's keys.
+        tables: The step on the device.
+        splits: Into how many parts the decode kernel splits each row's keys. The step then reads nothing of the cache
+            but `tables`, so a graph can hold it. A large prefill has None, and attends with the kernels for long rows.
     """
 
     decoder: Decoder
     spec: DecoderSpec
     step: CacheStep
     tables: KernelTables
-    splits: int
+    splits: int | None
 
     def __call__(self, embeds: Tensor, *rotary_tables: Tensor) -> Tensor:
         """`embeds` is `(tokens, hidden_size)`. The tables are cos and sin, for each of `rope_layer_types` in turn."""
@@ -85,8 +86,8 @@ class FusedDecoder:
     def _add_experts(self, block: Any, x: Tensor, residual: Tensor) -> None:
         assert self.spec.experts is not None
         experts = as_experts(self.spec.experts, block, x)
-        # A decode step may be captured, so it takes the grouped products only where they need no sync.
-        streams = len(x) <= MAX_STREAMED_TOKENS or (self.step.is_decode and experts and not runs_without_sync(block))
+        # A step that may be captured takes the grouped products only where they need no sync.
+        streams = len(x) <= MAX_STREAMED_TOKENS or (self.splits and experts and not runs_without_sync(block))
         if experts is None or not streams:
             residual.add_(block(x[None])[0])
             return
@@ -110,13 +111,16 @@ class FusedDecoder:
         q, k, v = rotate_append((q, k, v), rotary, norms, pools, tables.slot_mappings[group.index], fp8)
 
         options = Options(float(attention.scaling), cache.windows[index], 0, softcap=float(attention.softcap or 0))
-        if not self.step.is_decode:
+        if self.splits is None:
             pool = cache.pool(index, k.shape[1:], k.dtype, k.device)
             args = AttentionArgs(q, k, v, None, None, options)
             return attend_ragged(self.step, group, pool, args, settings_of(attention).backend)
-        rows, block_table = q.unflatten(0, (len(tables.seq_lens), -1)), tables.block_tables[group.index]
+        rows, block_table = q.unsqueeze(1 if tables.cu_seqlens_q is None else 0), tables.block_tables[group.index]
         layout: Any = {"kv_heads": k.shape[1], "page_size": PAGE_SIZE, "is_fp8": cache.is_fp8, "splits": self.splits}
-        return decode_pages(rows, pools, block_table, tables.seq_lens, options, **layout).flatten(0, 1)
+        output = decode_pages(
+            rows, pools, block_table, tables.seq_lens, options, cu_seqlens_q=tables.cu_seqlens_q, **layout
+        )
+        return output.flatten(0, 1)
 
     def _fused_qk_norms(self, attention: Any, q: Tensor, k: Tensor) -> tuple[Norm, Norm] | None:
         """The norms of the queries and keys, if there are any and `rotate_append` can apply them."""

@@ -27,6 +27,7 @@ from ..layers.user_code import (
 )
 from ..ops.availability import HALF_TYPES, inference_obstacle
 from ..ops.fp8 import FP8, has_fp8_tensor_cores
+from ..ops.graph_capture import Arena
 
 logger = logging.get_logger(__name__)
 
@@ -236,7 +237,7 @@ def _why_not_fused(
 def _why_no_graphs(decoder: Decoder, spec: DecoderSpec, modules: list[tuple[str, Any]]) -> Obstacle | None:
     if not settings_of(decoder).cuda_graphs:
         return Obstacle("cuda_graphs=False")
-    if not decoder.embed_tokens.weight.is_cuda:
+    if not Arena.serves(decoder.embed_tokens.weight.device):
         return Obstacle("the model is not on a GPU")
     if torch.cuda.get_allocator_backend() != "native":
         return Obstacle("the CUDA allocator has no private pools", "Remove `backend` from PYTORCH_CUDA_ALLOC_CONF.")

@@ -42,10 +42,14 @@ def decode_pages(
     page_size: int,
     is_fp8: bool,
     splits: int,
+    cu_seqlens_q: Tensor | None = None,
 ) -> Tensor:
-    """Causal attention for q of `(rows, queries, heads, head_dim)`. `pools` and `block_table` hold addresses."""
+    """Causal attention for q of `(rows, queries, heads, head_dim)`. `pools` and `block_table` hold addresses.
+
+    With `cu_seqlens_q`, q is one row that holds the queries of all, and `seq_lens` holds the offsets of the keys.
+    """
     head_dim = q.shape[3]
     strides = page_size * kv_heads * head_dim, kv_heads * head_dim, head_dim
     pages = Pages(*pools, None if is_fp8 else (strides, strides), kv_heads, head_dim, page_size, block_table, seq_lens)
     scoring = Scoring(options.softmax_scale, options.softcap or None)
-    return attend_to_pages(q, pages, (options.left, 0), scoring, splits)[0]
+    return attend_to_pages(q, pages, (options.left, 0), scoring, splits, cu_seqlens_q)[0]
