@@ -13,8 +13,10 @@ from tests.testing_utils import ON_GPU, require_gpu, require_triton
 from tests.training.common import TESTERS
 from transformers_fa2 import FlashCache
 from transformers_fa2.compat import CACHE
+from transformers_fa2.ops.kvcache import CacheReader
 from transformers_fa2.runtime import cuda_graphs
 from transformers_fa2.runtime.cuda_graphs import graphs_of
+from transformers_fa2.runtime.head import Head
 from transformers_fa2.runtime.model_runner import ModelRunner
 
 # These have other rows and lengths, and yet fall into the same bucket of 4 rows and 16 tokens.
@@ -77,6 +79,15 @@ class SmallStepsTest(ChecksMixin, unittest.TestCase):
             model.model.layers[0].self_attn.scaling = 0.02
         models.assert_same_as_stock(lambda m: m(random_ids(1, 2)).logits)
 
+    def test_the_head_is_in_the_graph_of_a_decode_step_and_a_new_one_is_seen(self):
+        models = self.models()
+        with mock.patch.object(Head, "__call__", autospec=True, side_effect=Head.__call__) as from_python:
+            self.check_generation(models, [[1]], 4)
+        self.assertEqual(from_python.call_count, 2)
+        for model in models:
+            model.lm_head.weight.data = model.lm_head.weight.roll(1)
+        self.check_generation(models, [[1]], 2)
+
     def test_a_loop_over_a_flash_cache_replays_its_turns_and_its_steps(self):
         models = self.models()
         mask = [[1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1], [0, 1, 1, 1, 1, 0, 1, 1, 1, 1, 1, 1]]
@@ -107,6 +118,14 @@ class SmallStepsTest(ChecksMixin, unittest.TestCase):
             results = [decoder(random_ids(1, 1), use_cache=False)[0] for _ in range(5)]
         self.assertEqual(capture.call_count, 3)
         self.assertTrue(all(torch.equal(result, results[0]) for result in results))
+
+    @parameterized.expand([("left", [0, 0, 1, 1, 1, 1], 2), ("hole", [1, 0, 1, 1, 1, 1], 0)])
+    def test_a_loop_over_a_stock_cache_takes_the_decode_kernel(self, _, second_row, steps):
+        self.tester = TESTERS["mistral"]
+        models = self.models(sliding_window=3)
+        with mock.patch.object(CacheReader, "attend", autospec=True, side_effect=CacheReader.attend) as decode:
+            self.check_steps(models, [[1] * 6, second_row], [3, 1, 2], DynamicCache())
+        self.assertEqual(decode.call_count, steps * models.ours.config.num_hidden_layers)
 
     @require_gpu
     def test_the_callers_own_capture_gets_plain_kernels(self):

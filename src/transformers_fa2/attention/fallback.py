@@ -18,6 +18,7 @@ from ..ops.fusing import can_read_on_host, is_transformed, is_watched
 from .from_inputs import describe_batch
 from .metadata import AttentionMetadata, LayerMask, is_explicit
 from .settings import settings_of
+from .stock_cache import decodes_over_a_stock_cache
 
 logger = logging.get_logger(__name__)
 
@@ -68,6 +69,8 @@ def attend_as_sdpa_does(
         metadata = mask.metadata
         overrides_the_layer = mask.sliding_window is not None or mask.is_causal is not None
         if overrides_the_layer or metadata.cache_step or metadata.num_unwritten or metadata.key_length > keys:
+            return None
+        if decodes_over_a_stock_cache(mask, query, "auto"):
             return None
         has_new_positions = has_new_positions and metadata.position_ids is None and not metadata.is_final
         if not metadata.is_dense:  # the first layer has left its mask here, if it ran under one

@@ -20,6 +20,7 @@ from .metadata import AttentionMetadata, LayerMask, is_explicit, window_sides
 from .paged import attend_paged
 from .real_tokens import attend_to_real_tokens
 from .settings import FLASH_ATTENTION_2, FLASH_NAMES, settings_of
+from .stock_cache import attend_to_stock_cache, decodes_over_a_stock_cache
 
 AttentionOutput = tuple[Tensor, Tensor | None]
 # Up to this length, gathering the real tokens of a padded batch takes longer than attention over its padding.
@@ -150,6 +151,9 @@ def _choose_layout_and_attend(
     if metadata.is_flat:
         return attend_to_real_tokens(metadata, args, mask, backend), None
     args = with_written_keys(metadata, args)
+    is_decoding = not needs_bias and decodes_over_a_stock_cache(mask, args.q, backend)
+    if is_decoding and (output := attend_to_stock_cache(mask, args, backend)) is not None:
+        return output, None
     if metadata.is_dense:
         if not needs_bias or (not eager_options and fits_dense_sdpa(args)):
             return attend(args, backend)[0], None

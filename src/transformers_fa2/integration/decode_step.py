@@ -8,6 +8,7 @@ from transformers.utils import ModelOutput
 
 from ..compat import CACHE
 from ..layers.spec import DecoderSpec
+from ..runtime.support import FastPath
 
 # What `generate` passes to the model for a step.
 _DECODE_KEYWORDS = {"input_ids", "attention_mask", "position_ids", CACHE, "use_cache", "logits_to_keep", "return_dict"}
@@ -25,6 +26,8 @@ def plain_decode_step(spec: DecoderSpec, model: Any, kwargs: dict[str, Any]) -> 
         return None
     if input_ids is None or not runner.is_decode_step(input_ids, kwargs.get("attention_mask")):
         return None
-    logits = spec.finish_logits(model.config, model.lm_head(runner.decode(input_ids, kwargs.get("position_ids"))))
+    head = runner.head if runner.obstacles[FastPath.CUDA_GRAPHS] is None else None
+    outputs = runner.decode(input_ids, kwargs.get("position_ids"), head)
+    logits = outputs if head is not None else spec.finish_logits(model.config, model.lm_head(outputs))
     output_class = CausalLMOutputWithPast if spec.experts is None else MoeCausalLMOutputWithPast
     return output_class(logits=logits, **{CACHE: kwargs[CACHE]})

@@ -21,6 +21,7 @@ from ..layers.decoder import decoder_of, has_compiled_decoder
 from ..layers.spec import DecoderSpec
 from ..layers.user_code import Obstacle, has_hooks, is_library_code
 from ..models import spec_of
+from ..runtime.head import MAX_HEAD_ROWS, Head
 from ..runtime.inspection import Inspection, inspection_of
 from ..runtime.model_runner import ModelRunner
 from ..runtime.sampling import without_padding
@@ -154,12 +155,12 @@ def _is_left_to_us(cache: Any, config: Any) -> bool:
 
 
 def _in_place_of(stock_cache: Any, model: PreTrainedModel, kwargs: dict[str, Any], width: int) -> FlashCache:
-    config, limits = kwargs["generation_config"], {}
+    config, rows, length = kwargs["generation_config"], None, None
     if type(stock_cache) is StaticCache:
         stock_cache.layers.clear()  # for a chunked prefill, stock has allocated them already
         length = max(_final_columns(kwargs, width), getattr(config, "max_cache_len", None) or 0)
-        limits = {"max_batch_size": len(kwargs["input_ids"]), "max_cache_len": length}
-    cache = FlashCache(model.config, **limits)
+        rows = len(kwargs["input_ids"])
+    cache = FlashCache(model.config, max_batch_size=rows, max_cache_len=length)
     if config.is_assistant:
         cache.activate_past_recording()
     return cache
@@ -233,6 +234,8 @@ def _running(
         and not (model.config.output_attentions or model.config.output_hidden_states)
         and not wants_router_logits(spec, model.config, kwargs)
     )
+    if runner.skips_stock_forward and rows <= MAX_HEAD_ROWS and runner.obstacles[FastPath.CUDA_GRAPHS] is None:
+        runner.head = Head.of(spec, model, decoder.embed_tokens.weight)
     # The late check runs one step too many. A user's own hooks and callbacks would see it, and a full cache raise.
     runner.defers_stop = (
         runner.obstacles[FastPath.CUDA_GRAPHS] is None

@@ -77,7 +77,25 @@ def _get_quantizer(stock: Method, kwargs: dict[str, Any]) -> Any:
         scheme = read_scheme(settings) if kwargs["quantization_config"] is None else None
         if scheme and checkpoint.can_load(_checkpoint_files(loading, config)):
             return Fp8Quantizer(settings, scheme, loading.keywords.get("key_mapping")), config, kwargs["device_map"]
+        if kwargs["quantization_config"] is None and _has_integer_weights_only(settings):
+            # Stock would expand these at the first pass anyway, but leave every module in wrappers of the library's.
+            config.quantization_config = settings | {"dequantize": True}
     return stock(**kwargs)
+
+
+def _has_integer_weights_only(settings: dict[str, Any]) -> bool:
+    """Whether it is a compressed-tensors checkpoint such as W4A16, whose expanded weights make a plain model."""
+    if settings.get("quant_method") != METHOD or settings.get("quantization_status") != "compressed":
+        return False
+    if any(settings.get(name) for name in ("kv_cache_scheme", "transform_config", "sparsity_config")):
+        return False
+    groups = (settings.get("config_groups") or {}).values()
+    return bool(groups) and all(
+        isinstance(group, dict)
+        and (group.get("weights") or {}).get("type") == "int"
+        and not (group.get("input_activations") or group.get("output_activations"))
+        for group in groups
+    )
 
 
 def _checkpoint_files(loading: Loading, config: Any) -> list[str]:

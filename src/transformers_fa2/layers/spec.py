@@ -172,11 +172,13 @@ class DecoderSpec:
         layer_types = config.layer_types
         return {name: value_for(layer_types.index(name)) for name in dict.fromkeys(layer_types)}
 
+    def logit_settings(self, config: PreTrainedConfig) -> list[Any]:
+        """The divisor of the logits and their cap, or None for each. A multimodal head's config has neither field."""
+        return [getattr(config, name, None) if name else None for name in (self.logit_divisor, self.logit_softcap)]
+
     def finish_logits(self, config: PreTrainedConfig, logits: Tensor) -> Tensor:
-        """What the stock head does to the output of `lm_head`. A multimodal head's config has neither field."""
-        divisor, cap = (
-            getattr(config, name, None) if name else None for name in (self.logit_divisor, self.logit_softcap)
-        )
+        """What the stock head does to the output of `lm_head`."""
+        divisor, cap = self.logit_settings(config)
         if divisor is not None:
             logits = logits / divisor
         return logits if cap is None else torch.tanh(logits / cap) * cap

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..attention.function import is_attention_replaced
 from ..attention.settings import SETTINGS_ATTRIBUTE, has_dynamic_rope
+from ..layers.bitsandbytes import is_from_bitsandbytes
 from ..layers.spec import Decoder
 from ..layers.stand_in import CONFIG_ATTRIBUTE
 from ..layers.user_code import LIBRARIES, VERDICT_ATTRIBUTE, Obstacle
@@ -50,7 +51,8 @@ class GraphKey:
             return
         state = vars(module)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            self.facts += name, None if tensor is None else _layout(tensor)
+            self.facts.append(name)
+            self._add_value(tensor)
         for name in itertools.filterfalse(_PASSED_OVER.__contains__, state):
             self.facts.append(name)
             if not self._add_value(value := state[name]) and self.obstacle is None:
@@ -65,6 +67,9 @@ class GraphKey:
         """Returns whether the value can be represented."""
         if type(value) in _SCALARS:
             self.facts.append(value)
+        elif is_from_bitsandbytes(value) and not isinstance(value, nn.Module):
+            self.facts.append(_layout(value) if isinstance(value, Tensor) else None)
+            return self._add_value(vars(value))
         elif isinstance(value, Tensor):
             self.facts.append(_layout(value))
         elif isinstance(value, np.generic):

@@ -14,6 +14,7 @@ from ..layers.attention import fp8_cache_scales
 from ..layers.spec import Decoder, DecoderSpec
 from ..layers.user_code import Obstacle
 from .cuda_graphs import StepGraph, graphs_of
+from .head import Head
 from .inspection import Inspection, inspection_of
 from .running_rows import RunningRows
 from .step_sizes import MAX_GRAPH_TOKENS, exact_size, fits_a_graph, graph_size, splits_for
@@ -52,6 +53,7 @@ class ModelRunner:
         watches_model: A user's code runs between the steps, and may change the model.
         trusts_steps: Each pass after the prefill brings the next real token of every row, so its mask need not be read.
         skips_stock_forward: No user's code would see a decode step pass through stock's head and decoder.
+        head: The model's head, if a decode step's graph can end in it.
         defers_stop: `generate` may check for its end one step late.
         has_skipped_rows: Rows have left the batch, so the cache lacks pads that the mask of `generate` calls real.
     """
@@ -67,6 +69,7 @@ class ModelRunner:
     ) -> None:
         self.decoder, self.spec, self.cache, self._is_generating = decoder, spec, cache, is_generating
         self.chunk_tokens: int | None = None
+        self.head: Head | None = None
         self.rows = RunningRows(cache)
         self.watches_model = self.trusts_steps = self.skips_stock_forward = self.defers_stop = False
         self.has_prefilled = self.has_skipped_rows = False
@@ -127,10 +130,10 @@ class ModelRunner:
         fits = inputs.shape[:2] == (rows, 1) and (mask is None or getattr(mask, "shape", None) == (rows, past + 1))
         return fits and self.trusts_steps and self.has_prefilled
 
-    def decode(self, inputs: Tensor, positions: Tensor | None) -> Tensor:
+    def decode(self, inputs: Tensor, positions: Tensor | None, head: Head | None = None) -> Tensor:
         """A whole pass that `is_decode_step`. It does not look at the inputs, and so needs no sync.
 
-        Rows that have left the batch get zeros.
+        It returns hidden states, or with a `head` logits. Rows that have left the batch get zeros.
         """
         cache, rows, device, running = self.cache, inputs.shape[0], self._device, self.rows
         running.reorder_now()
@@ -147,13 +150,16 @@ class ModelRunner:
         with cache.appending(counts[:, None] > 0, cache.windows):
             metadata = AttentionMetadata.for_cache_step(cache.advance(counts))
             cache.unwritten.clear()
-            hidden = self.step(inputs, positions, metadata)
+            hidden = self.step(inputs, positions, metadata, head)
         if indices is not None:
             hidden = hidden.new_zeros(rows, hidden.shape[1]).index_copy_(0, indices, hidden)
         return hidden.unsqueeze(1)
 
-    def step(self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata) -> Tensor:
-        """The last hidden states for `(tokens,)` ids or `(tokens, hidden_size)` embeddings, which are appended."""
+    def step(self, tokens: Tensor, positions: Tensor, metadata: AttentionMetadata, head: Head | None = None) -> Tensor:
+        """The last hidden states for `(tokens,)` ids or `(tokens, hidden_size)` embeddings, which are appended.
+
+        A step that is sure to be a graph may be given a `head`, and then returns logits.
+        """
         step = metadata.cache_step
         assert step is not None
         if self.obstacles[FastPath.FUSED_DECODER]:
@@ -174,7 +180,7 @@ class ModelRunner:
         size = graph_size(step) if is_graph else exact_size(step)
         splits = splits_for(step, size, self._most_kv_heads, tokens.device) if is_graph or step.is_decode else None
         if is_graph:
-            return self._replay(step, size, splits, tokens, positions)
+            return self._replay(step, size, splits, (tokens, positions), head)
         tables = KernelTables(self.cache, size, tokens.device)
         tables.load(step)
         return self._fused(step, tables, splits)(*self._embed(tokens, positions))
@@ -199,17 +205,19 @@ class ModelRunner:
             self.cache.pool(layer, shape, weight.dtype, self._device)
         self._most_kv_heads = max(kv_heads for kv_heads, _ in heads.values())
 
-    def _replay(self, step: CacheStep, size: StepSize, splits: int | None, tokens: Tensor, positions: Tensor) -> Tensor:
+    def _replay(
+        self, step: CacheStep, size: StepSize, splits: int | None, inputs: tuple[Tensor, ...], head: Head | None
+    ) -> Tensor:
         """Replay the graph for this step, which is captured when its shape comes for the second time.
 
         The first time, the same kernels run from Python on the same padded buffers, so the result is the same.
         """
         # Dynamic RoPE chooses its frequencies on the host, so it stays outside the graph.
-        inputs = self._embed(tokens, positions) if self.has_dynamic_rope else (tokens, positions)
+        inputs = self._embed(*inputs) if self.has_dynamic_rope else inputs
         cache, key, graphs = self.cache, self._inspection.graph_key(self.decoder), graphs_of(self.decoder)
         dtypes = (tensor.dtype for tensor in inputs)
-        shape = size, self._settings_of_the_step, cache.windows, cache.is_fp8, splits, *dtypes
-        with graphs.turn(tokens.device):
+        shape = size, self._settings_of_the_step, cache.windows, cache.is_fp8, splits, head and head.facts, *dtypes
+        with graphs.turn(inputs[0].device):
             graph = graphs.get(key, shape) or StepGraph(cache, size, inputs)
             graph.load(step, inputs)
             hidden = None if graph.captured is None else graph.captured.replay().narrow_copy(0, 0, step.num_tokens)
@@ -219,8 +227,12 @@ class ModelRunner:
             if hidden is not None:
                 return hidden
 
-            fused = self._fused(step, graph.tables, splits)
-            forward = fused if self.has_dynamic_rope else lambda *ids: fused(*self._embed(*ids))
+            fused, is_embedded = self._fused(step, graph.tables, splits), self.has_dynamic_rope
+
+            def forward(*buffers: Tensor) -> Tensor:
+                hidden = fused(*buffers if is_embedded else self._embed(*buffers))
+                return hidden if head is None else head(hidden)
+
             failures = graphs.failed_captures(key, shape)
             if failures is None:
                 graphs.note_seen(key, shape, 0)

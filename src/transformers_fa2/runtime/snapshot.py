@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.settings import has_dynamic_rope
+from ..layers.bitsandbytes import is_from_bitsandbytes
 from ..layers.spec import Decoder
 from ..layers.user_code import global_hooks
 from .cuda_graphs import StepGraphs
@@ -39,8 +40,7 @@ class Snapshot:
 
         self._watched = [weakref.ref(value, expire) for value in contents.weakly_held]
         self._modules = [it for it in self._watched if isinstance(it(), nn.Module)]
-        # Another library's tensors may have no address of their own.
-        plain = [it for it in contents.weakly_held if type(it) in (Tensor, nn.Parameter) and it.layout == torch.strided]
+        plain = list(filter(_has_an_address, contents.weakly_held))
         self._tensors = list(map(weakref.ref, plain))
         self._scalars = [weakref.ref(tensor) for tensor in plain if is_baked_in_by_value(tensor)]
         contents.weakly_held.clear()
@@ -57,12 +57,15 @@ class Snapshot:
 
     def pin(self) -> list[Any]:
         """References that keep the tensors' present memory allocated, even if the model lets go of it."""
-        return [tensor.untyped_storage() for tensor in _resolve(self._tensors) if tensor is not None]
+        with torch._C.DisableTorchFunctionSubclass():
+            return [tensor.untyped_storage() for tensor in _resolve(self._tensors) if tensor is not None]
 
     def _read(self, contents: "_Contents") -> list[Any]:
         modules, tensors = _resolve(self._modules), _resolve(self._tensors)
-        mappings = [*map(vars, _resolve(contents.owners)), *contents.mappings]
-        values = itertools.chain(map(dict.values, mappings), contents.sequences)
+        with torch._C.DisableTorchFunctionSubclass():
+            layouts = [list(map(read, tensors)) for read in _LAYOUT]
+        mappings: list[Any] = [*map(vars, _resolve(contents.owners)), *contents.mappings]
+        values: Any = itertools.chain(map(dict.values, mappings), contents.sequences)
         return [
             global_settings(),
             list(map(type, modules)),
@@ -70,7 +73,7 @@ class Snapshot:
             list(map(len, itertools.chain(mappings, contents.sequences))),
             list(itertools.chain.from_iterable(mappings)),
             list(map(id, itertools.chain.from_iterable(values))),
-            [list(map(read, tensors)) for read in _LAYOUT],
+            layouts,
             [repr(scalar.tolist()) for scalar in _resolve(self._scalars)],
         ]
 
@@ -79,9 +82,22 @@ def _resolve(references: list[Any]) -> list[Any]:
     return list(map(operator.call, references))
 
 
+def _has_an_address(value: Any) -> bool:
+    """Another library's tensors may only wrap others."""
+    is_known = type(value) in (Tensor, nn.Parameter) or (isinstance(value, Tensor) and is_from_bitsandbytes(value))
+    return is_known and value.layout == torch.strided
+
+
+def _has_watched_attributes(value: Any) -> bool:
+    """Accelerate's hook says whether its module is offloaded."""
+    return isinstance(value, nn.Module) or is_from_bitsandbytes(value) or type(value).__module__ == "accelerate.hooks"
+
+
 def _is_held_weakly(value: Any) -> bool:
     """A function may be bound to a module, and the graphs hold the snapshot."""
-    return (callable(value) or isinstance(value, (Tensor, StepGraphs))) and bool(type(value).__weakrefoffset__)
+    if not type(value).__weakrefoffset__ or isinstance(value, _CONTAINERS):
+        return False
+    return callable(value) or isinstance(value, (Tensor, StepGraphs)) or _has_watched_attributes(value)
 
 
 class _Contents:
@@ -91,7 +107,7 @@ class _Contents:
         empty: Those that must stay empty.
         plain, copies: Those that hold nothing of `weakly_held`, and a copy of each.
         mappings, sequences: The others.
-        owners: Weak references to the modules whose own attributes are among the others.
+        owners: Weak references to the objects whose own attributes are among the others.
     """
 
     def __init__(self, decoder: Decoder) -> None:
@@ -99,7 +115,7 @@ class _Contents:
         self.plain: list[Any] = []
         self.mappings: list[dict[Any, Any]] = []
         self.sequences: list[Any] = []
-        self.owners: list[weakref.ref[nn.Module]] = []
+        self.owners: list[weakref.ref[Any]] = []
         self.weakly_held: list[Any] = [decoder]
         self._neighbours: list[Any] = []  # what else the others hold, kept so that its `id` stays its own
         self._seen = {id(decoder)}
@@ -127,12 +143,10 @@ class _Contents:
                 self._visit(value)
             elif _is_held_weakly(value):
                 self.weakly_held.append(value)
-                if isinstance(value, nn.Module):
+                if _has_watched_attributes(value):
                     self._visit_container(vars(value), value)
-            elif type(value).__module__ == "accelerate.hooks":  # it says whether its module is offloaded
-                self._visit_container(vars(value))
 
-    def _visit_container(self, container: Any, owner: nn.Module | None = None) -> None:
+    def _visit_container(self, container: Any, owner: Any = None) -> None:
         values = container.values() if isinstance(container, dict) else container
         if not container:
             self.empty.append(container)

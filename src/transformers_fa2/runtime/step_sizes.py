@@ -31,7 +31,7 @@ def fits_a_graph(step: CacheStep) -> bool:
         return False
     if step.num_tokens == len(step.rows):  # a row's newest token is always stored
         return True
-    is_short = step.is_decode or step.counts @ step.seq_lens <= MAX_GRAPH_SCORES
+    is_short = step.is_decode or int(step.counts @ step.seq_lens) <= MAX_GRAPH_SCORES
     return is_short and all(map(step.stores_every_token, step.block_manager.groups))
 
 

@@ -13,6 +13,7 @@ from transformers.utils import logging
 from ..attention.function import attention_dtype, is_attention_replaced
 from ..attention.settings import has_dynamic_rope, settings_of
 from ..layers.attention import fp8_cache_scales, has_stock_rope
+from ..layers.bitsandbytes import why_not_captured
 from ..layers.experts import as_experts
 from ..layers.spec import Decoder, DecoderSpec, Window
 from ..layers.user_code import (
@@ -246,8 +247,8 @@ def _why_no_graphs(decoder: Decoder, spec: DecoderSpec, modules: list[tuple[str,
         weight = module._parameters.get("weight")
         if module.__dict__.get("lora_variant"):
             return Obstacle(f"{name} is a LoRA variant such as DoRA", "Call merge_and_unload() first.")
-        if weight is not None and type(weight) is not nn.Parameter:
-            return Obstacle(f"{name} is quantized by another library", "Load it in 16 bits, or use fp8.quantize.")
+        if weight is not None and type(weight) is not nn.Parameter and (obstacle := why_not_captured(name, module)):
+            return obstacle
         if (
             spec.experts
             and spec.has_experts(module)
