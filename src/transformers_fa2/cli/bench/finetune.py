@@ -16,8 +16,9 @@ from ..common import DataType, find_device, reported
 from ..paths import check_output_files, model_files
 from ..report import JsonOption, Row, cell, report, save
 from .geometries import FINETUNING_BATCHES, LengthsOption, ModelOption
-from .lora_step import Attention, Base, Unavailable, lora_model, measure_step, require
+from .lora_step import Attention, Base, lora_model, measure_step
 from .measuring import release
+from .optional import Unavailable, require
 
 
 class Compile(StrEnum):

@@ -8,7 +8,7 @@ import typer
 from ...ops.fp8 import has_fp8_tensor_cores
 from ..common import DataType, fail, find_device, reported
 from ..paths import check_output_files, model_files
-from ..report import JsonOption, Row, report
+from ..report import JsonOption, Row, cell, report, save
 from .after_training import after_training
 from .cache_size import cache_size
 from .decode_kernel import decode_kernel, fp8_decode_kernel
@@ -17,6 +17,7 @@ from .generate_fp8 import FP8_CASES, fp8_rows
 from .geometries import MODEL_HELP, SMOLLM2, build_model
 from .measuring import read_bandwidth, release
 from .timed_generation import Case, Contender, measure
+from .ways import ALL_WAYS, FAILED, WAY_CASES, measure_ways, with_all_ways
 
 FAMILY_MODELS = (
     *("qwen3-8b", "qwen2.5-7b", "olmo-2-7b", "phi-3-mini", "gemma-2-9b", "smollm3-3b"),
@@ -38,7 +39,9 @@ CASES = {
 }
 GPU_EXTRAS = ("kernel", "cache-size", "first-call", "after-training")
 CASE_HELP = (
-    f"By default all. On a GPU: {', '.join([*CASES['cuda'], *GPU_EXTRAS])}. "
+    f"By default all. On a GPU: {', '.join([*CASES['cuda'], *GPU_EXTRAS, *WAY_CASES])}. "
+    f"{ALL_WAYS} stands for those from {WAY_CASES[0]} on, except grpo, which is slow. A CPU runs them "
+    "only by name, and with --model. "
     f"With --fp8: {', '.join(FP8_CASES['cuda'])}, kernel."
 )
 
@@ -88,9 +91,14 @@ def generate(
     on_gpu = device.type == "cuda"
     cases = (FP8_CASES if fp8 else CASES)[device.type]
     known = [*cases, *(["kernel"] * has_fp8_tensor_cores(device) if fp8 else GPU_EXTRAS * on_gpu)]
+    way_cases = [] if fp8 else WAY_CASES
+    default = [*known, *way_cases] if on_gpu else known
+    known = [*known, *way_cases, *[ALL_WAYS] * (not fp8)]
     if unknown := set(names or ()) - set(known):
         fail(f"unknown case {', '.join(sorted(unknown))}; on this device there are {', '.join(known)}.")
-    names = names or known
+    names = with_all_ways(names or default)
+    if not on_gpu and model_name is None and (too_large := [name for name in way_cases if name in names]):
+        fail(f"{too_large[0]} is sized for a GPU; on a CPU give it a small model with --model.")
     cases = {
         name: case._replace(
             model=model_name or case.model, compiled_peer=case.compiled_peer or (compile_all and on_gpu)
@@ -118,4 +126,13 @@ def generate(
             tables["First call"] = first_call(model_name or "mistral-7b", device, dtype.on(device))
         if "after-training" in names:
             tables["After training"] = after_training(model_name or "llama-3.2-1b", device, dtype.on(device))
+        failed = []
+        for title, row in measure_ways(names, model_name, device, dtype.on(device), bandwidth, peers):
+            tables.setdefault(title, []).append(row)
+            save(tables, device, json_path)  # so that an interrupted run keeps its rows
+            typer.echo(", ".join(f"{column}: {cell(value)}" for column, value in row.items()), err=True)
+            if row.get("note", "").startswith(FAILED):
+                failed.append(row["case"])
     report(tables, device, json_path)
+    if failed:
+        fail(f"these cases failed: {', '.join(failed)}.")

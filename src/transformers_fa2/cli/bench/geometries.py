@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import torch
 import typer
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from ...attention.settings import FLASH_ATTENTION_2, is_flash
 from ..common import load_model
@@ -63,6 +63,13 @@ GEOMETRIES: dict[str, dict[str, Any]] = {
     "gemma-3-4b": {"model_type": "gemma3", "text_config": _GEMMA_3_4B, "vision_config": _GEMMA_3_VISION},
     "gemma-3-4b-text": {"model_type": "gemma3_text", **_GEMMA_3_4B},
     "olmo-2-7b": {"model_type": "olmo2", "vocab_size": 100352},
+    "smollm2-135m": {
+        "model_type": "llama",
+        **_layers(30, 576, 1536, 9, 3),
+        "vocab_size": 49152,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 8192,
+    },
     "smollm3-3b": {"model_type": "smollm3"},
 }
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -95,6 +102,23 @@ def use_flash(model: Any, flash: bool) -> None:
 def build_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     if name not in GEOMETRIES:
         return load_model(name, device, dtype)
+    return random_model(AutoConfig.for_model(**copy.deepcopy(GEOMETRIES[name])), device, dtype)
+
+
+def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     with device:
-        config = AutoConfig.for_model(**copy.deepcopy(GEOMETRIES[name]))
         return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=FLASH_ATTENTION_2).eval()
+
+
+def with_bitsandbytes(model: Any, **settings: Any) -> Any:
+    """A second model with the same attention, loaded from this one's weights under a `BitsAndBytesConfig`."""
+    return type(model).from_pretrained(
+        None,
+        config=copy.deepcopy(model.config),
+        state_dict=model.state_dict(),
+        quantization_config=BitsAndBytesConfig(**settings),
+        attn_implementation=model.config._attn_implementation,
+        device_map=model.device,
+        dtype=model.dtype,
+        use_kernels=False,
+    )

@@ -1,7 +1,6 @@
 """One LoRA step, forward and backward with gradient checkpointing, under each of the settings that are compared."""
 
 import contextlib
-import importlib.util
 import statistics
 import sys
 from collections.abc import Iterator
@@ -11,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import BitsAndBytesConfig
 
 from ... import fp8, patch, unpatch
 from ...layers.decoder import decoder_of
 from ...models import load_spec
 from ..meters import memory_bytes
 from ..report import Row
-from .geometries import build_model, padded_batch
+from .geometries import build_model, padded_batch, with_bitsandbytes
 from .measuring import wall_seconds
+from .optional import Unavailable, require
 
 RANK = 16
 
@@ -39,16 +38,6 @@ class Base(StrEnum):
     fp8 = "fp8"
 
 
-class Unavailable(Exception):
-    """A setting cannot be measured here. The message goes into its cell."""
-
-
-def require(module: str, package: str) -> Any:
-    if importlib.util.find_spec(module.partition(".")[0]) is None:
-        raise Unavailable(f"needs {package}")
-    return importlib.import_module(module)
-
-
 def lora_model(name: str, base: Base, device: torch.device, dtype: torch.dtype) -> Any:
     """With adapters on attention's projections, in PEFT's default types."""
     peft = require("peft", "peft")
@@ -61,11 +50,7 @@ def lora_model(name: str, base: Base, device: torch.device, dtype: torch.dtype) 
     if base is Base.fp8 and not fp8.is_quantized(model):
         fp8.quantize(model, kv_cache=False)
     elif base is Base.bitsandbytes:
-        stock = type(model)
-        settings = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": device, "dtype": dtype}
-        model = stock.from_pretrained(
-            None, config=unpatch(model).config, state_dict=model.state_dict(), use_kernels=False, **settings
-        )
+        model = with_bitsandbytes(unpatch(model), load_in_8bit=True)
     spec = load_spec(model.config.get_text_config().model_type)
     names = "|".join((*spec.qkv_projections, spec.output_projection))
     targets = rf"(?!.*vision_tower).*\.self_attn\.({names})"

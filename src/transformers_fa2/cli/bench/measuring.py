@@ -18,6 +18,10 @@ TURN_SECONDS = 0.015
 HOST_CALLS_IN_A_TURN = 100
 # In six rounds of up to four contenders, each follows each other one about equally often.
 ROUNDS = 6
+# The first call compiles, the second captures the CUDA graphs of its small passes, and the third replays them.
+WARM_UPS = 3
+# A whole call is timed at least three times. A short one is noisier, so it is repeated for up to a second.
+FEWEST_REPEATS, MOST_REPEATS, REPEAT_SECONDS = 3, 15, 1.0
 
 
 class Contender(NamedTuple):
@@ -51,6 +55,16 @@ def median_seconds(works: dict[str, Work], device: torch.device, repeats: int) -
     for work in works.values():
         work()
     return taking_turns(works, lambda work: wall_seconds(work, device), repeats)
+
+
+def warm_seconds(work: Work, device: torch.device, warm_ups: int = WARM_UPS) -> float:
+    """The median time of one call by the host's clock, after the warm-ups."""
+    for _ in range(warm_ups):
+        work()
+    times: list[float] = []
+    while len(times) < FEWEST_REPEATS or (len(times) < MOST_REPEATS and sum(times) < REPEAT_SECONDS):
+        times.append(wall_seconds(work, device))
+    return statistics.median(times)
 
 
 def _seconds_in_a_row(contender: Contender, calls: int) -> float:

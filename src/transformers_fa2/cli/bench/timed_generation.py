@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 from ...layers.attention import fp8_cache_scales
 from ...layers.decoder import decoder_of
 from ...models import spec_of
 from ..report import Row
 from .geometries import use_flash
-from .measuring import release, wall_seconds
+from .measuring import WARM_UPS, release, wall_seconds
 
 # Enough to compile and to capture a step whose shapes do not depend on the length.
 WARM_UP_TOKENS = 8
+# A longer prefill never waits for the host, so it has no graph to warm up.
+MOST_GRAPHED_TOKENS = 16_384
 
 
 class Case(NamedTuple):
@@ -45,16 +48,26 @@ class Contender(NamedTuple):
     most_tokens: int | None = None  # ask for so many only, to save time
 
 
+def vocabulary_size(model: Any) -> int:
+    return model.config.get_text_config().vocab_size
+
+
+def random_prompts(model: Any, rows: int, length: int) -> Tensor:
+    return torch.randint(vocabulary_size(model), (rows, length), device=model.device)
+
+
+def ending_after(model: Any, new_tokens: int) -> dict[str, Any]:
+    """The options for exactly so many tokens. The check for an end of text stays, with a token that never comes."""
+    return {"max_new_tokens": new_tokens, "eos_token_id": vocabulary_size(model), "pad_token_id": 0}
+
+
 def _run(model: Any, case: Case, contender: Contender, stop_early: bool = False) -> tuple[float, float, float]:
     """Seconds to the first token's logits, seconds in all, and the GPU's peak bytes."""
     use_flash(model, contender.flash)
     device, on_gpu = model.device, model.device.type == "cuda"
-    vocab_size = model.config.get_text_config().vocab_size
-    input_ids = torch.randint(vocab_size, (case.rows, case.prompt), device=device)
+    input_ids = random_prompts(model, case.rows, case.prompt)
     mask = (torch.arange(case.prompt, 0, -1) <= torch.tensor(case.lengths())[:, None]).long().to(device)
     sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case.sampled else {"do_sample": False}
-    # The check for an end of text stays in the loop, with a token that never comes.
-    ending = {"max_new_tokens": case.new_tokens, "eos_token_id": vocab_size, "pad_token_id": 0}
     marks: list[float] = []
 
     def is_warm(ids: torch.Tensor, scores: Any) -> bool:
@@ -72,7 +85,7 @@ def _run(model: Any, case: Case, contender: Contender, stop_early: bool = False)
         input_ids,
         attention_mask=mask,
         **sampling,
-        **ending,
+        **ending_after(model, case.new_tokens),
         **cache,
         stopping_criteria=[is_warm] * stop_early,
     )
@@ -96,7 +109,7 @@ def cache_bytes(model: Any, lengths: Sequence[float], flash: bool = True) -> flo
     return total * 2 * width * (1 if flash and fp8_cache_scales(attention) else model.dtype.itemsize)
 
 
-def _step_bytes(model: Any, case: Case, flash: bool) -> float:
+def step_bytes(model: Any, case: Case, flash: bool) -> float:
     """What a decode step must read, on average: the head, the layers, the chosen experts, and the keys and values."""
     decoder, weights = decoder_of(model), 0.0
     for name, weight in (*decoder.named_parameters(), *model.lm_head.named_parameters()):
@@ -108,7 +121,7 @@ def _step_bytes(model: Any, case: Case, flash: bool) -> float:
 
 
 def measure(model: Any, name: str, case: Case, contenders: list[Contender], bandwidth: float | None) -> list[Row]:
-    """Each contender's first call warms it up, and is not counted. With several repeats they take turns."""
+    """Each contender's first calls warm it up, and are not counted. With several repeats they take turns."""
     runs: dict[Contender, list[tuple[float, float, float]]] = {contender: [] for contender in contenders}
     for repeat in range(case.repeats):
         for contender in contenders:
@@ -116,8 +129,10 @@ def measure(model: Any, name: str, case: Case, contenders: list[Contender], band
             with contextlib.suppress(torch.OutOfMemoryError):
                 if not repeat:
                     release()
-                    # Plain `sdpa` needs the whole call, since cuDNN plans anew for each length.
-                    _run(model, timed, contender, stop_early=contender.flash or contender.compiled)
+                    has_small_prefill = contender.flash and case.rows * case.prompt <= MOST_GRAPHED_TOKENS
+                    for _ in range(WARM_UPS if has_small_prefill else 1):
+                        # Plain `sdpa` needs the whole call, since cuDNN plans anew for each length.
+                        _run(model, timed, contender, stop_early=contender.flash or contender.compiled)
                 runs[contender].append(_run(model, timed, contender))
     kind = " ragged" * case.ragged + ", sampled" * case.sampled
     label = {
@@ -141,6 +156,6 @@ def _figures(
     if timed != case:
         row["note"] = f"timed for {timed.new_tokens} tokens; tokens/s extrapolated"
     if bandwidth is not None:
-        floor = _step_bytes(model, timed, contender.flash) / bandwidth
+        floor = step_bytes(model, timed, contender.flash) / bandwidth
         row |= {"floor, ms": floor * 1e3, "step / floor": step / floor, "peak, GB": peak / 1e9}
     return row
