@@ -113,7 +113,7 @@ class Fp8SchemesTesterMixin(Fp8ChecksMixin):
         self.assertEqual(cache.layers[0].keys.dtype, self.dtype)
         self.assertEqual(("FP8 weights" in describe(ours), "FP8 cache" in describe(ours)), (True, kv_cache))
         # The fused decoder reads an FP8 cache with the FP8 tensor cores, which sm80 lacks.
-        has_graph = self.has_graphs and (not kv_cache or has_fp8_tensor_cores(DEVICE))
+        has_graph = self.has_graphs and (not kv_cache or DEVICE.type == "cpu" or has_fp8_tensor_cores(DEVICE))
         self.assertEqual(len(graphs_of(ours.model)), int(has_graph))
 
     def test_fp8_under_a_window_and_with_beams(self):

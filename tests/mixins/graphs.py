@@ -50,7 +50,7 @@ class GraphTesterMixin:
         for rows in (4, 8, 3, 1) if ON_GPU or self.backend == "torch" else (2, 1):
             self.check_generation(models, [[1] * 3] * rows)
         self.check_beams(models, torch.ones_like(random_ids(2, 3)), random_ids(2, 3))
-        self.assertEqual(len(graphs_of(models.ours.model)), 3 * self.has_graphs)
+        self.assertEqual(len(graphs_of(models.ours.model)), 4 * self.has_graphs)  # three steps and one prefill
         self.assertEqual("decode as a CUDA graph: on" in describe(models.ours), self.has_graphs)
 
     @parameterized.expand(

@@ -14,6 +14,7 @@ from ..layers.attention import fp8_cache_scales
 from ..layers.spec import Decoder, DecoderSpec
 from ..layers.user_code import Obstacle
 from .cuda_graphs import StepGraph, graphs_of
+from .graph_key import GraphKey
 from .head import Head
 from .inspection import Inspection, inspection_of
 from .running_rows import RunningRows
@@ -236,9 +237,7 @@ class ModelRunner:
             failures = graphs.failed_captures(key, shape)
             if failures is None:
                 graphs.note_seen(key, shape, 0)
-            elif self._has_model_changed():  # by another thread, and a graph is filed under the model that it saw
-                self._look_at_model()
-            elif self._is_generating or failures < MAX_FAILED_CAPTURES:
+            elif (self._is_generating or failures < MAX_FAILED_CAPTURES) and self._still_fits(key):
                 try:
                     graphs.capture(key, shape, graph, forward)
                 except Exception as error:  # torch, Triton and the driver each report a broken capture in their own way
@@ -247,6 +246,15 @@ class ModelRunner:
             if graph.captured is None:
                 return forward(*graph.inputs)[: step.num_tokens]
             return graph.captured.replay().narrow_copy(0, 0, step.num_tokens)
+
+    def _still_fits(self, key: GraphKey) -> bool:
+        """A graph is filed under the model that it saw, which another thread may have changed since the last look."""
+        settings = self._settings_of_the_step
+        if self._has_model_changed():
+            self._look_at_model()
+        if self.obstacles[FastPath.CUDA_GRAPHS] or settings != self._settings_of_the_step:
+            return False
+        return self._inspection.graph_key(self.decoder).facts == key.facts
 
     def _note_failed_capture(self, error: Exception) -> None:
         self._failed_captures += 1
