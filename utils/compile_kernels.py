@@ -26,6 +26,9 @@ from transformers_fa2.kernels.attention.portable import Attention
 from transformers_fa2.kernels.cross_entropy import log_sum_exp, logit_gradients
 from transformers_fa2.kernels.fp8.pointwise import add_scaled, expand, quantize
 from transformers_fa2.kernels.linear import Scales, streamed_linear
+from transformers_fa2.kernels.lora import Adapter, Dropout
+from transformers_fa2.kernels.lora.expand import expand as expand_adapters
+from transformers_fa2.kernels.lora.shrink import shrink
 from transformers_fa2.kernels.norm import norm_gradients, normalize
 from transformers_fa2.kernels.rotary import rotate
 from transformers_fa2.ops.experts import add_experts, route
@@ -109,6 +112,20 @@ def other_layers(tokens, dtype):
     add_experts(x, route(x[:, :128], 8, True), gate_up, "silu", down, x)
 
 
+def adapted_layer(tokens, dtype, rank, has_dropout):
+    """Adapters in fp32 on the first and last of three matrices, and then on a gated pair."""
+    x, weight = torch.zeros(tokens, 4096, dtype=dtype), torch.zeros(1024, 4096, dtype=dtype)
+    dropout = Dropout(0.1, torch.zeros(1, dtype=torch.int64), 0) if has_dropout else None
+    adapter = Adapter(torch.zeros(rank, 4096), torch.zeros(1024, rank), 2.0, dropout)
+    norm = Norm(x[0], None, 1e-5, False) if tokens == 1 else None
+    for adapters, name in (([[adapter], [], [adapter._replace(dropout=None)]], None), ([[adapter]] * 2, "silu")):
+        updates, count = shrink(x, adapters, norm), len(adapters)
+        if configs.streams_weights(torch.device("cpu"), tokens, [1024, 1024]):
+            streamed_linear(x, [weight] * count, [None] * count, activation=name, rms_norm=norm, updates=updates)
+        else:
+            expand_adapters([x[:, :1024]] * count, updates, activation=name)
+
+
 def training_layer(size, dtype, name, is_trained):
     x = torch.zeros(8, size, dtype=dtype)
     norm = Norm(x[0], x[0] if is_trained else None, 1e-5, is_trained)
@@ -164,6 +181,9 @@ OPTION_CASES = [
     (paged, 60, torch.bfloat16, 9, 16, "dense"),
     (fused_layer, 64, torch.float16, True),
     (training_layer, 64, torch.float16, "gelu_tanh", True),
+    (adapted_layer, 1, torch.bfloat16, 16, True),
+    (adapted_layer, 64, torch.bfloat16, 16, False),
+    (adapted_layer, 2048, torch.float16, 40, True),
 ]
 FP8_CASES = [
     (fp8_layer, 1, 4096, torch.bfloat16, 128, False),

@@ -15,6 +15,9 @@ if HAS_TRITON:
     from transformers_fa2.kernels.append import Fp8Cache, rotate_append
     from transformers_fa2.kernels.configs import streams_weights
     from transformers_fa2.kernels.linear import streamed_linear
+    from transformers_fa2.kernels.lora import Adapter
+    from transformers_fa2.kernels.lora.expand import expand
+    from transformers_fa2.kernels.lora.shrink import shrink
     from transformers_fa2.kernels.norm import normalize
     from transformers_fa2.ops.experts import add_experts, route
 
@@ -61,6 +64,18 @@ class FusedKernelTest(unittest.TestCase):
                 scale,
                 *operands,
             )
+
+    @parameterized.expand([(1, 4200), (3, 1100)])
+    def test_fp32_adapter_whose_sum_has_several_splits(self, tokens, inputs):
+        x, weight = randn(tokens, inputs), randn(9, inputs, scale=0.02)
+        a, b = torch.randn(5, inputs, device=DEVICE) * 0.02, torch.randn(9, 5, device=DEVICE)
+        updates = shrink(x, [[Adapter(a, b, 0.5)]])
+        self.assertGreater(updates.SPLITS, 1)
+        results = [expand([F.linear(x, weight)], updates)[0]]
+        if tokens == 1:
+            results.append(streamed_linear(x, [weight], [None], updates=updates))
+        for result in results:
+            assert_matches(result, lambda x, w, a, b: x @ w.T + x @ a.to(x).T @ b.to(x).T * 0.5, x, weight, a, b)
 
     @parameterized.expand(itertools.product((1, 32), (4096, 11008)))
     @require_gpu

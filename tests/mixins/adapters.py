@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from unittest import mock
 
 import peft
@@ -10,7 +11,7 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 
 from tests.mixins.checks import LEFT
 from tests.model_tester import Models, in_type, random_ids, tensor
-from tests.testing_utils import DEVICE
+from tests.testing_utils import DEVICE, skip_when_interpreted
 from transformers_fa2 import describe, patch
 
 
@@ -132,6 +133,14 @@ class AdapterTesterMixin:
         self.check_left_padded(
             Models.of(self.lora_model(("a", "b")), self.backend, self.dtype), adapter_names=["b", "a"]
         )
+
+    def test_generate_sees_adapters_that_change_in_place(self):
+        skip_when_interpreted(self)
+        models = Models.of(self.lora_model(), self.backend, self.dtype)
+        for _ in range(2):
+            self.check_generation(models, LEFT)
+            for name, parameter in itertools.chain.from_iterable(model.named_parameters() for model in models):
+                parameter.data.mul_(2 if "lora_" in name else 1)
 
     def test_activated_lora(self):
         invocation = random_ids(2, 5)[1, 3:4].tolist()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from ..integers import cdiv, next_power_of_two
 from .devices import is_hopper
 
 
@@ -115,6 +116,20 @@ def expert_tile(device: torch.device, tokens: int) -> Tile:
     if tokens == 1:
         return Tile(16, 256, 2, 4)
     return Tile(64, 128, 4, 3) if is_hopper(device) else Tile(64, 64, 4, 3)
+
+
+def shrink_tile(tokens: int, inputs: int, rank: int, has_norm: bool) -> tuple[Tile, int, int]:
+    """For LoRA's A: a tile of it, a program's tokens, and its steps. These come from counting programs, not timing."""
+    if tokens == 1:  # one step, which for a norm must span the input
+        columns = max(next_power_of_two(inputs if has_norm else min(inputs, 4096)), 16)
+        return Tile(16 if triton.knobs.runtime.interpret else 1, columns, 8, 1), 1, 1
+    # Every program that multiplies by B reads all splits, so there are only as many as it takes to occupy the SMs.
+    tile_tokens, splits = (16, 8) if tokens <= 128 else (16, 4) if tokens <= 1024 else (64, 1)
+    return Tile(16 if rank <= 16 else 32, 128, 4, 3), tile_tokens, cdiv(inputs, 128 * splits)
+
+
+# For LoRA's B after a GEMM. `rows` counts outputs, and `columns` tokens.
+EXPAND_TILE = Tile(128, 32, 4, 1)
 
 
 def _fp8_linear_tile(tokens: int, inputs: int, outputs: int, gated: bool) -> Tile:

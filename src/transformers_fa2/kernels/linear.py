@@ -4,6 +4,7 @@ One launch serves up to three matrices that read the same input, so no joined co
 outputs lie side by side, or there are two and the output is `activation(first) * second`.
 
 FP8 weights come with `Scales`, one for each output, and take the input as e4m3 codes with a scale for each token.
+LoRA adapters come as `Updates`, and are added before the activation.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from .activation import activate
 from .configs import linear_tile
 from .fp8 import FAST_SUM_INPUTS
 from .launch import launch_with_pdl, pdl_wait
+from .lora import NO_UPDATES, Updates
+from .lora.expand import add_matrix_update, load_b_rows, vector_update
 from .norm import load_scale
 
 _FAST_SUM_INPUTS = tl.constexpr(FAST_SUM_INPUTS)
@@ -32,14 +35,18 @@ def _of_rows(Vector, rows, DEFAULT: tl.constexpr):
 
 @triton.jit
 def _locate(Weights, Scales, Biases, SIZES: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr):
-    """This program's matrix, scales and bias, its rows in them, which of those exist, and their place in the output."""
+    """This program's matrix, its scales and bias, and its number. Then the program's rows in it, which of those exist,
+    and their place in the output.
+    """
     first = tl.program_id(0) * ROWS
     weight, scales, bias, size, offset = Weights[0], Scales[0], Biases[0], first * 0 + SIZES[0], first * 0
+    number = 0
     if not GATED:
         for index in tl.static_range(1, len(SIZES)):
             if first >= size:
                 first -= tl.cdiv(size, ROWS) * ROWS
                 weight, size, offset = Weights[index], size * 0 + SIZES[index], offset + size
+                number += 1
                 if Scales[0] is not None:
                     scales = Scales[index]
                 if Biases[0] is not None:
@@ -51,6 +58,7 @@ def _locate(Weights, Scales, Biases, SIZES: tl.constexpr, ROWS: tl.constexpr, GA
         weight,
         _of_rows(scales, safe_rows, 1.0),
         _of_rows(bias, safe_rows, 0.0),
+        number,
         safe_rows,
         rows < size,
         offset + rows,
@@ -84,6 +92,12 @@ def vector_kernel(
     Out,
     eps,
     multiplier,
+    Hidden,
+    Bs,
+    scalings,
+    OWNERS: tl.constexpr,
+    STARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     UNIT_OFFSET: tl.constexpr,
     SIZES: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -98,15 +112,23 @@ def vector_kernel(
 
     With `NormWeight` the input passes through an RMSNorm, whose scale is applied after the sum.
     """
-    weight, scales, bias, rows, is_row, outputs = _locate(Weights, Scales, Biases, SIZES, ROWS, GATED)
+    weight, scales, bias, number, rows, is_row, outputs = _locate(Weights, Scales, Biases, SIZES, ROWS, GATED)
     starts = rows.to(tl.int64)[:, None] * INPUTS
     channels = tl.arange(0, COLUMNS)[None, :]
     w = stream_weights(weight + starts, channels, INPUTS, COLUMNS)
     if GATED:
         up_w = stream_weights(Weights[1] + starts, channels, INPUTS, COLUMNS)
         up_scales, up_bias = _of_rows(Scales[1], rows, 1.0), _of_rows(Biases[1], rows, 0.0)
+    if Hidden is not None:
+        b_rows = load_b_rows(Bs, scalings, OWNERS, STARTS, number, rows)
+        if GATED:
+            up_b_rows = load_b_rows(Bs, scalings, OWNERS, STARTS, 1, rows)
     pdl_wait(PDL)
     scale = 1.0 if XScales is None else tl.load(XScales)
+    if Hidden is not None:
+        terms = vector_update(b_rows, Hidden, STARTS, SPLITS)
+        if GATED:
+            up_terms = vector_update(up_b_rows, Hidden, STARTS, SPLITS)
 
     sums = tl.zeros([ROWS, COLUMNS // 8], tl.float32)
     up_sums = tl.zeros([ROWS, COLUMNS // 8], tl.float32)
@@ -127,6 +149,10 @@ def vector_kernel(
 
     if NormWeight is not None:
         scale = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    if Hidden is not None:
+        bias += tl.sum(terms, 1)
+        if GATED:
+            up_bias += tl.sum(up_terms, 1)
     y = activate(tl.sum(sums, 1) * scale * scales + bias, ACTIVATION)
     if GATED:
         y *= tl.sum(up_sums, 1) * scale * up_scales + up_bias
@@ -145,6 +171,12 @@ def matrix_kernel(
     Out,
     tokens,
     multiplier,
+    Hidden,
+    Bs,
+    scalings,
+    OWNERS: tl.constexpr,
+    STARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     SIZES: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -157,7 +189,7 @@ def matrix_kernel(
     PDL: tl.constexpr,
 ):
     """Up to `TOKENS` tokens. A program owns `ROWS` outputs of all of them; the weights are the product's tall side."""
-    weight, scales, bias, rows, is_row, outputs = _locate(Weights, Scales, Biases, SIZES, ROWS, GATED)
+    weight, scales, bias, number, rows, is_row, outputs = _locate(Weights, Scales, Biases, SIZES, ROWS, GATED)
     starts = rows.to(tl.int64)[:, None] * INPUTS
     token = tl.arange(0, TOKENS)
     RUN: tl.constexpr = COLUMNS if XScales is not None and INPUTS > _FAST_SUM_INPUTS else None
@@ -175,15 +207,23 @@ def matrix_kernel(
                 stream_weights(Weights[1] + starts, channels, INPUTS, COLUMNS), x.T, up_sums, max_num_imprecise_acc=RUN
             )
 
-    x_scales = _of_rows(XScales, tl.minimum(token, tokens - 1), 1.0)[None, :]
-    y = activate(sums * x_scales * scales[:, None] + bias[:, None], ACTIVATION)
+    safe_token = tl.minimum(token, tokens - 1)
+    x_scales = _of_rows(XScales, safe_token, 1.0)[None, :]
+    DTYPE: tl.constexpr = Out.dtype.element_ty
+    y = sums * x_scales * scales[:, None] + bias[:, None]
+    if Hidden is not None:
+        y = add_matrix_update(y, Hidden, Bs, scalings, OWNERS, STARTS, SPLITS, number, rows, safe_token, DTYPE)
+    y = activate(y, ACTIVATION)
     if GATED:
-        y *= up_sums * x_scales * _of_rows(Scales[1], rows, 1.0)[:, None] + _of_rows(Biases[1], rows, 0.0)[:, None]
+        up = up_sums * x_scales * _of_rows(Scales[1], rows, 1.0)[:, None] + _of_rows(Biases[1], rows, 0.0)[:, None]
+        if Hidden is not None:
+            up = add_matrix_update(up, Hidden, Bs, scalings, OWNERS, STARTS, SPLITS, 1, rows, safe_token, DTYPE)
+        y *= up
     pointers = Out + token[None, :] * OUTPUTS + outputs[:, None]
     mask = is_row[:, None] & (token < tokens)[None, :]
     if ADD:
         y = y * multiplier + tl.load(pointers, mask=mask).to(tl.float32)
-    tl.store(pointers, y.to(Out.dtype.element_ty), mask=mask)
+    tl.store(pointers, y.to(DTYPE), mask=mask)
 
 
 class Scales(NamedTuple):
@@ -204,6 +244,7 @@ def streamed_linear(
     multiplier: float = 1.0,
     rms_norm: Norm | None = None,
     scales: Scales | None = None,
+    updates: Updates = NO_UPDATES,
 ) -> Tensor:
     """`(tokens, inputs)` to `(tokens, outputs)`.
 
@@ -212,6 +253,7 @@ def streamed_linear(
         activation: With two matrices, the first one gates the second.
         add_to: A contiguous tensor that receives the output in place: times `multiplier`, and added to its content.
         rms_norm: A norm of the input, for a single 16-bit token only.
+        updates: What `shrink` has made of the same input, for the matrices' adapters.
     """
     x = x.contiguous()
     tokens, inputs = x.shape
@@ -230,9 +272,11 @@ def streamed_linear(
         "num_stages": tile.stages,
     }
     if tokens == 1:
+        if updates.Hidden is not None and tile.warps == 8:
+            options["maxnreg"] = 128  # the adapters' few registers would leave no room for a second program on an SM
         norm_weight, _, eps, _, unit_offset = rms_norm or NO_NORM
         launch_with_pdl(
-            vector_kernel, grid, *operands, norm_weight, out, eps, multiplier, unit_offset, *shape, **options
+            vector_kernel, grid, *operands, norm_weight, out, eps, multiplier, *updates, unit_offset, *shape, **options
         )
     else:
         assert rms_norm is None
@@ -243,6 +287,7 @@ def streamed_linear(
             out,
             tokens,
             multiplier,
+            *updates,
             sum(sizes),
             *shape,
             max(next_power_of_two(tokens), 16),

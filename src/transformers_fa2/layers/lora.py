@@ -23,6 +23,7 @@ _LAYERS = frozenset(
         ("peft.tuners.lora.bnb", "Linear8bitLt"),
     }
 )
+_SWITCHED_OFF = "the adapters are disabled or merged"
 
 
 def is_lora(module: nn.Module) -> bool:
@@ -49,7 +50,7 @@ def why_peft_runs(layer: Any, device: torch.device, dtype: torch.dtype, backend:
     if not _is_known_release() or "lora_variant" not in layer.__dict__:
         return "this release of PEFT is untested"
     if layer.disable_adapters or layer.merged:
-        return "the adapters are disabled or merged"
+        return _SWITCHED_OFF
     for name in _active(layer):
         factors = layer.lora_A[name], layer.lora_B[name]
         if name in layer.lora_variant or not isinstance(layer.scaling[name], int | float):
@@ -63,6 +64,15 @@ def why_peft_runs(layer: Any, device: torch.device, dtype: torch.dtype, backend:
         if not fits and not torch.is_autocast_enabled(device.type):
             return "the adapters are in fp32, with neither bf16 nor autocast"
     return why_not_replaceable(layer, "an adapted layer", device)
+
+
+def applied_adapters(layer: Any, device: torch.device, dtype: torch.dtype) -> list[str] | None:
+    """The adapters that this LoRA layer adds to its base layer's output, or None if the kernels cannot stand in."""
+    reason = why_peft_runs(layer, device, dtype, "triton")
+    if reason is not _SWITCHED_OFF:
+        return None if reason else _active(layer)
+    unmerges = layer.disable_adapters and layer.merged  # PEFT's forward then changes the base layer's weight
+    return None if unmerges or why_not_replaceable(layer, "an adapted layer", device) else []
 
 
 def _active(layer: Any) -> list[str]:

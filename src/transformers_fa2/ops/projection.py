@@ -1,4 +1,4 @@
-"""A norm, linear layers, an activation and a residual in as few kernels as possible, without gradients.
+"""A norm, linear layers with their adapters, an activation and a residual in few kernels, without gradients.
 
 Few tokens go through one GEMV kernel that streams the weights, and more through cuBLAS's GEMM. Importing this needs
 Triton. The kernels check no shape, so callers must.
@@ -17,6 +17,11 @@ from ..kernels.activation import activation as activate
 from ..kernels.configs import streams_weights
 from ..kernels.fp8.pointwise import add_scaled, quantize
 from ..kernels.linear import Scales, streamed_linear
+from ..kernels.lora import NO_UPDATES
+from ..kernels.lora import Adapter as Adapter
+from ..kernels.lora import Dropout as Dropout
+from ..kernels.lora.expand import expand
+from ..kernels.lora.shrink import shrink
 from ..kernels.norm import normalize
 from .fp8 import fits_fp8_tensor_cores, multiply
 
@@ -31,11 +36,16 @@ class Linear(NamedTuple):
     bias: Tensor | None
     weight_scale: Tensor | None = None
     input_scale: Tensor | None = None
+    adapters: tuple[Adapter, ...] = ()
 
     def halves(self) -> list["Linear"]:
         """The two layers that give the halves of this one's output, as views."""
         parts = ((None, None) if tensor is None else tensor.chunk(2) for tensor in self[:3])
-        return [Linear(*half, self.input_scale) for half in zip(*parts, strict=True)]  # type: ignore[call-arg]
+        adapters = (tuple(it._replace(b=it.b.chunk(2)[half]) for it in self.adapters) for half in range(2))
+        return [
+            Linear(weight, bias, weight_scale, self.input_scale, owned)
+            for weight, bias, weight_scale, owned in zip(*parts, adapters, strict=True)
+        ]
 
 
 class Input(NamedTuple):
@@ -60,22 +70,26 @@ def project(linears: Sequence[Linear], source: Input) -> Sequence[Tensor]:
     """Each linear's output. Either all of the linears are in FP8, or none is."""
     if _streams(linears, source):
         return _stream(linears, source).split([linear.weight.shape[0] for linear in linears], dim=1)
-    return _multiply(linears, source)
+    return _multiply_adapted(linears, source) if _has_adapters(linears) else _multiply(linears, source)
 
 
 def project_and_activate(linears: Sequence[Linear], source: Input, activation: str) -> Input:
     """The activation of the first linear's output, times that of the second if there is one."""
     if _streams(linears, source):
         return Input(_stream(linears, source, activation=activation))
+    if _has_adapters(linears):
+        return Input(_multiply_adapted(linears, source, activation=activation)[0])
     gate, *up = _multiply(linears, source)
     return Input(gate, None, activation, *up)
 
 
 def project_and_add(linear: Linear, source: Input, residual: Tensor, multiplier: float) -> None:
     """Add the linear's output, times `multiplier`, to `residual` in place."""
-    weight, bias, weight_scale, input_scale = linear
+    weight, bias, weight_scale, input_scale, adapters = linear
     if _streams([linear], source):
         _stream([linear], source, add_to=residual, multiplier=multiplier)
+    elif adapters:  # added by itself, a small update would be lost in the rounding of the residual
+        _multiply_adapted([linear], source, add_to=residual, multiplier=multiplier)
     elif weight_scale is None and bias is None:
         residual.addmm_(source.evaluate(), weight.T, alpha=multiplier)
     elif (
@@ -98,7 +112,19 @@ def add_to_residual(source: Input, residual: Tensor, multiplier: float) -> None:
         residual.add_(source.evaluate(), alpha=multiplier)
 
 
+def _has_adapters(linears: Sequence[Linear]) -> bool:
+    return any(linear.adapters for linear in linears)
+
+
+def _multiply_adapted(linears: Sequence[Linear], source: Input, **epilogue: Any) -> Sequence[Tensor]:
+    """`epilogue` holds the options of `expand`."""
+    x = source.evaluate()
+    updates = shrink(x, [linear.adapters for linear in linears])
+    return expand(_multiply(linears, Input(x)), updates, **epilogue)
+
+
 def _multiply(linears: Sequence[Linear], source: Input) -> list[Tensor]:
+    """The outputs without the adapters."""
     if linears[0].weight_scale is None:
         x = source.evaluate()
         return [F.linear(x, linear.weight, linear.bias) for linear in linears]
@@ -109,21 +135,25 @@ def _multiply(linears: Sequence[Linear], source: Input) -> list[Tensor]:
 def _streams(linears: Sequence[Linear], source: Input) -> bool:
     sizes, is_fp8 = [linear.weight.shape[0] for linear in linears], linears[0].weight_scale is not None
     have_alike_biases = len({linear.bias is None for linear in linears}) == 1
-    return have_alike_biases and streams_weights(source.x.device, source.x.shape[0], sizes, is_fp8)
+    has_fp8_limit = is_fp8 and not _has_adapters(linears)  # for its many tokens, adapters would spill registers
+    return have_alike_biases and streams_weights(source.x.device, source.x.shape[0], sizes, has_fp8_limit)
 
 
 def _stream(linears: Sequence[Linear], source: Input, **epilogue: Any) -> Tensor:
     """`epilogue` holds the options of `streamed_linear` that concern its output."""
-    weights, biases, weight_scales, input_scales = zip(*linears, strict=True)
+    weights, biases, weight_scales, input_scales, adapters = zip(*linears, strict=True)
+    is_fp8, has_adapters = weight_scales[0] is not None, any(adapters)
     scales = rms_norm = None
-    if weight_scales[0] is not None:
+    if not is_fp8 and source.norm is not None and not source.norm.centered and source.x.shape[0] == 1:
+        rms_norm = source.norm
+    elif not is_fp8 or has_adapters:  # the adapters of an FP8 layer read the input in 16 bits
+        source = Input(source.evaluate())
+    x = source.x
+    updates = shrink(x, adapters, rms_norm) if has_adapters else NO_UPDATES
+    if is_fp8:
         x, x_scales = source.quantize(input_scales[0])
         scales = Scales(weight_scales, x_scales, source.x.dtype)
-    elif source.norm is not None and not source.norm.centered and source.x.shape[0] == 1:
-        x, rms_norm = source.x, source.norm
-    else:
-        x = source.evaluate()
-    return streamed_linear(x, weights, biases, rms_norm=rms_norm, scales=scales, **epilogue)
+    return streamed_linear(x, weights, biases, rms_norm=rms_norm, scales=scales, updates=updates, **epilogue)
 
 
 @functools.cache
