@@ -138,14 +138,14 @@ def expand(
 
     The options are those of `streamed_linear`. With either of them there is one result.
     """
-    hidden, *layout = updates
-    assert isinstance(hidden, Tensor)
+    assert updates.Hidden is not None
     gated = activation is not None and len(ys) == 2
     outs = tuple(ys[: 1 if gated else None]) if add_to is None else (add_to,)
     tokens, sizes, tile = ys[0].shape[0], tuple(out.shape[1] for out in outs), EXPAND_TILE
     grid = cdiv(tokens, tile.columns), cdiv(max(sizes), tile.rows), len(outs)
     launch_with_pdl(
-        *(expand_kernel, grid, hidden, *layout, tuple(ys), outs, tokens, multiplier),
+        *(expand_kernel, grid, updates.Hidden),
+        *(*updates[1:], tuple(ys), outs, tokens, multiplier),
         *(sizes, activation, gated, add_to is not None, tile.columns, tile.rows),
         num_warps=tile.warps,
         num_stages=tile.stages,
