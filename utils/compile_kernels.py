@@ -181,9 +181,6 @@ OPTION_CASES = [
     (paged, 60, torch.bfloat16, 9, 16, "dense"),
     (fused_layer, 64, torch.float16, True),
     (training_layer, 64, torch.float16, "gelu_tanh", True),
-    (adapted_layer, 1, torch.bfloat16, 16, True),
-    (adapted_layer, 64, torch.bfloat16, 16, False),
-    (adapted_layer, 2048, torch.float16, 40, True),
 ]
 FP8_CASES = [
     (fp8_layer, 1, 4096, torch.bfloat16, 128, False),
@@ -199,13 +196,19 @@ HOPPER_CASES = [
     (hopper_attention, 256, 256, torch.bfloat16, True),
     (hopper_pages, 128, torch.bfloat16, 7, 64),
 ]
+# Only Hopper streams weights for several tokens, so it has all of LoRA's kernels.
+LORA_CASES = [
+    (adapted_layer, 1, torch.bfloat16, 16, True),
+    (adapted_layer, 64, torch.bfloat16, 16, False),
+    (adapted_layer, 2048, torch.float16, 40, True),
+]
 JOBS = [
     *itertools.product(SHARED_BYTES, CASES),
     *itertools.product((89, 90), OPTION_CASES),
     *itertools.product((89, 90, 120), TILE_CASES),
     *itertools.product((89, 90), FP8_CASES),
     *itertools.product((100, 120), FP8_CASES[:1]),
-    *itertools.product((90,), HOPPER_CASES),
+    *itertools.product((90,), HOPPER_CASES + LORA_CASES),
 ]
 
 
