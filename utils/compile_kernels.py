@@ -30,6 +30,7 @@ from transformers_fa2.kernels.lora import Adapter, Dropout
 from transformers_fa2.kernels.lora.expand import expand as expand_adapters
 from transformers_fa2.kernels.lora.shrink import shrink
 from transformers_fa2.kernels.norm import norm_gradients, normalize
+from transformers_fa2.kernels.page_copy import copy_pages_at
 from transformers_fa2.kernels.rotary import rotate
 from transformers_fa2.ops.experts import add_experts, route
 
@@ -71,18 +72,26 @@ def hopper_pages(head_dim, dtype, group, page_size):
 
 def paged(head_dim, dtype, queries, page_size, layout, *features):
     q, cache = torch.zeros(2, queries, 8, head_dim, dtype=dtype), torch.zeros(2, 64, 2, head_dim, dtype=dtype)
-    table = lengths = torch.zeros(2, 2, dtype=torch.int64 if layout == "indirect" else torch.int32)
-    pool, left_pad = table if layout == "indirect" else cache, lengths if layout == "left-padded" else None
+    table = lengths = torch.zeros(2, 2, dtype=torch.int64 if "indirect" in layout else torch.int32)
+    pool, left_pad = table if "indirect" in layout else cache, lengths if layout == "left-padded" else None
+    offsets = torch.zeros(3, dtype=torch.int32) if "ragged" in layout else None
+    lengths = lengths if offsets is None else offsets
     pages = Pages(pool, pool, (strides(cache),) * 2, 2, head_dim, page_size, table, lengths, left_pad=left_pad)
-    offsets = torch.zeros(3, dtype=torch.int32) if layout == "ragged" else None
     attend_to_pages(q, pages, (-1, 0), scoring(dtype, *features), 8, offsets)
 
 
 def fp8_pages(head_dim, dtype, queries, *features):
     q, pool = torch.zeros(1, queries, 8, head_dim, dtype=dtype), torch.zeros(16, dtype=torch.float8_e4m3fn)
     offsets = torch.zeros(2, dtype=torch.int32)
-    pages = Pages(pool, pool, None, 2, head_dim, 64, offsets[None], offsets)
+    table = offsets[None]
+    if "indirect" in features:
+        pool = table = torch.zeros(2, dtype=torch.int64)
+    pages = Pages(pool, pool, None, 2, head_dim, 64, table, offsets)
     attend_to_pages(q, pages, (-1, 0), scoring(dtype, *features), 8, offsets)
+
+
+def page_copy():
+    copy_pages_at(torch.zeros(4, dtype=torch.int64), 1, 2**17)
 
 
 def fused_layer(tokens, dtype, has_biases):
@@ -159,7 +168,7 @@ def fp8_layer(tokens, inputs, dtype, head_dim, is_static):
 CASES = [
     (attention, 128, 128, torch.bfloat16, True),
     (paged, 128, torch.bfloat16, 1, 64, "indirect"),
-    (paged, 128, torch.bfloat16, 99, 64, "ragged"),
+    (paged, 128, torch.bfloat16, 99, 64, "ragged and indirect"),
     (fused_layer, 1, torch.bfloat16, False),
     (training_layer, 5120, torch.bfloat16, "silu", False),
 ]
@@ -180,13 +189,14 @@ OPTION_CASES = [
     (paged, 59, torch.float16, 9, 0, "dense"),
     (paged, 60, torch.bfloat16, 9, 16, "dense"),
     (fused_layer, 64, torch.float16, True),
+    (page_copy,),
     (training_layer, 64, torch.float16, "gelu_tanh", True),
 ]
 FP8_CASES = [
     (fp8_layer, 1, 4096, torch.bfloat16, 128, False),
     (fp8_layer, 64, 14336, torch.float16, 256, True),
     (fp8_layer, 128, 4096, torch.bfloat16, 80, False),
-    (fp8_pages, 128, torch.bfloat16, 99, "softcap", "sinks"),
+    (fp8_pages, 128, torch.bfloat16, 99, "softcap", "sinks", "indirect"),
     (fp8_pages, 512, torch.bfloat16, 1),
 ]
 HOPPER_CASES = [

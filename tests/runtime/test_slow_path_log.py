@@ -37,7 +37,12 @@ class SlowPathLogTest(unittest.TestCase):
     @parameterized.expand(
         [
             ("hook", add_hook, {}, "mlp has a hook. Remove the hook"),
-            ("dropout", with_lora(lora_dropout=0.1), {}, r"training mode. Call model.eval\(\)"),
+            (
+                "dropout",
+                lambda model: model.model.add_module("noise", torch.nn.Dropout(0.1)),
+                {},
+                r"training mode. Call model.eval\(\)",
+            ),
             ("fp32", lambda model: model.float(), {}, 'dtype="bfloat16"'),
             ("no_cache", lambda model: model.generation_config.update(use_cache=False), {}, "Pass use_cache=True"),
             ("dynamic", lambda model: None, {"cache_implementation": "dynamic"}, "DynamicCache. Pass a FlashCache"),

@@ -8,7 +8,7 @@ from parameterized import parameterized
 from transformers import AutoModelForSequenceClassification, DynamicCache
 
 from tests.mixins.checks import ChecksMixin
-from tests.model_tester import alone, random_ids, tensor
+from tests.model_tester import Models, alone, random_ids, tensor
 from tests.testing_utils import ON_GPU, require_gpu, require_triton
 from tests.training.common import TESTERS
 from transformers_fa2 import FlashCache
@@ -87,6 +87,24 @@ class SmallStepsTest(ChecksMixin, unittest.TestCase):
         for model in models:
             model.lm_head.weight.data = model.lm_head.weight.roll(1)
         self.check_generation(models, [[1]], 2)
+
+    def test_the_dropout_of_lora_is_new_for_each_row_and_replay_and_ends_with_training(self):
+        models = Models.of(self.lora_model(lora_dropout=0.5, layers_to_transform=[1]), self.backend, self.dtype)
+        decoder, input_ids = models.ours.train().get_decoder(), random_ids(1, 1).repeat(2, 1)
+
+        def prefilled(seed):
+            torch.manual_seed(seed)
+            return decoder(input_ids, **{CACHE: FlashCache(decoder.config)})[0]
+
+        first, other, again = map(prefilled, (0, 1, 0))
+        self.assertEqual((len(graphs_of(decoder)), self.from_python.call_count), (1, 2))
+        self.assertEqual(
+            [torch.equal(first, other), torch.equal(first, again), torch.equal(*first)], [False, True, False]
+        )
+        decoder(input_ids)
+        self.assertEqual(self.from_python.call_count, 2, "a pass without a cache must draw torch's own masks")
+        models.ours.eval()
+        models.assert_matches(prefilled(0), lambda m: m.get_decoder()(input_ids)[0])
 
     def test_a_loop_over_a_flash_cache_replays_its_turns_and_its_steps(self):
         models = self.models()

@@ -31,17 +31,18 @@ class KernelTables:
         cu_seqlens_q: In a ragged step, where each row's tokens start, and else None.
         seq_lens: Each row's number of keys, the new ones included. In a ragged step, the offsets of those keys.
         slot_mappings: For each layer group, each new token's slot.
+        seed: Of the step's dropout.
     """
 
     def __init__(self, cache: BlockManager, size: StepSize, device: torch.device) -> None:
         groups, (rows, tokens, is_ragged) = len(cache.groups), size
         # Each view starts at a multiple of 16 bytes, or Triton would compile its kernels twice.
-        self._pools_at = 2 * groups
+        self._seed_at, self._pools_at = 2 * groups, 2 * groups + 2
         self._lengths_at = self._pools_at + 2 * len(cache.pools)
         self._slots_at = [self._lengths_at + 4 * cdiv(rows + 1, 4) + 2 * cdiv(tokens, 2) * it for it in range(groups)]
         self._size = self._slots_at[-1] + tokens
         self._values = torch.empty(self._size, dtype=torch.int64, device=device)
-        self.block_tables = self._values[: self._pools_at].split(2)
+        *self.block_tables, self.seed = self._values[: self._seed_at + 1].split(2)
         lengths = self._values[self._lengths_at : self._slots_at[0]]
         self.cu_seqlens_q, self.seq_lens = None, lengths[:rows]
         if is_ragged:  # the same space holds two lists of int32 offsets
@@ -52,10 +53,10 @@ class KernelTables:
         """The addresses of the layer's keys and of its values."""
         return self._values[self._pools_at + 2 * layer], self._values[self._pools_at + 2 * layer + 1]
 
-    def load(self, step: CacheStep) -> None:
+    def load(self, step: CacheStep, seed: int) -> None:
         """Rows and tokens beyond the step's get no keys and no slot."""
         cache, values, rows = step.block_manager, np.zeros(self._size, dtype=np.int64), len(step.counts)
-        values[self._pools_at : self._lengths_at] = cache.addresses()
+        values[self._seed_at], values[self._pools_at : self._lengths_at] = seed, cache.addresses()
         lengths = values[self._lengths_at : self._slots_at[0]]
         if self.cu_seqlens_q is None:
             lengths[:rows] = step.seq_lens

@@ -45,7 +45,8 @@ def run_on_own_pages(
     weight, inspection = decoder.embed_tokens.weight, inspection_of(decoder)
     if inspection.decide(decoder, spec, *RUNNER_PATHS)[FastPath.CUDA_GRAPHS] or inputs.device != weight.device:
         return None
-    if inputs.is_floating_point() and inputs.dtype != weight.dtype:
+    # A caller may repeat the pass with gradients and the same random state, and must then get the same masks.
+    if inspection.has_dropout or (inputs.is_floating_point() and inputs.dtype != weight.dtype):
         return None
 
     cache = FlashCache(decoder.config)

@@ -30,6 +30,10 @@ def is_lora(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) in _LAYERS
 
 
+def is_dropping(module: nn.Module) -> bool:
+    return isinstance(module, nn.Dropout) and module.training and module.p != 0
+
+
 def call_linear(linear: Any, x: Tensor, backend: str) -> Tensor:
     """`linear(x)`, for any module."""
     if not is_lora(linear) or why_peft_runs(linear, x.device, x.dtype, backend):

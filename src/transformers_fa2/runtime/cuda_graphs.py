@@ -29,8 +29,8 @@ class StepGraph:
             self.inputs = tuple(like.new_zeros(size.tokens, *like.shape[1:]) for like in inputs)
         self.captured: CapturedGraph | None = None
 
-    def load(self, step: CacheStep, inputs: tuple[Tensor, ...]) -> None:
-        self.tables.load(step)
+    def load(self, step: CacheStep, inputs: tuple[Tensor, ...], seed: int) -> None:
+        self.tables.load(step, seed)
         tokens = inputs[0].shape[0]
         buffers = self.inputs if tokens == self.inputs[0].shape[0] else [buffer[:tokens] for buffer in self.inputs]
         torch._foreach_copy_(buffers, inputs)

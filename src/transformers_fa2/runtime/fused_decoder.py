@@ -20,7 +20,7 @@ from ..ops.experts import MAX_STREAMED_TOKENS, add_experts, route
 from ..ops.kvcache.fused import Fp8Cache, can_fuse_norms, decode_pages, rotate_append
 from ..ops.norm import Norm
 from ..ops.projection import Input, Linear, add_to_residual
-from .fused_modules import as_norm, children, normed, project, project_and_activate, project_and_add
+from .fused_modules import DropoutMasks, as_norm, children, normed, project, project_and_activate, project_and_add
 
 
 @dataclass(frozen=True)
@@ -49,21 +49,24 @@ class FusedDecoder:
         residual = embeds.clone(memory_format=torch.contiguous_format)  # the kernels add to it in place
         if spec.embedding_multiplier is not None:
             residual *= getattr(decoder, spec.embedding_multiplier)
+        masks = DropoutMasks(self.tables.seed)
         # Under autocast a graph would capture casts of the weights that are freed when the autocast ends.
         with without_autocast(residual.device):
             for layer, layer_type in zip(layers, layer_types, strict=False):
-                self._run_layer(layer, by_type[layer_type], residual)
+                self._run_layer(layer, by_type[layer_type], residual, masks)
             return normed(decoder, spec.final_norm, residual).evaluate()
 
-    def _run_layer(self, layer: Any, rotary: tuple[Tensor, Tensor], residual: Tensor) -> None:
+    def _run_layer(self, layer: Any, rotary: tuple[Tensor, Tensor], residual: Tensor, masks: DropoutMasks) -> None:
         spec, (attention, mlp) = self.spec, children(layer, ("self_attn", "mlp"))
         source = normed(layer, spec.attention_norms.before, residual)
         if spec.mlp_beside_attention:  # the MLP reads the same input, after attention has added to the residual
             source = Input(source.evaluate())
-        states = attention.split_heads(*project(children(attention, spec.qkv_projections), source))
+        states = attention.split_heads(*project(children(attention, spec.qkv_projections), source, masks))
         output = Input(self._attend(attention, states, rotary if attention.has_rope else None).flatten(1))
         del states
-        self._finish_block(layer, attention._modules[spec.output_projection], output, spec.attention_norms, residual)
+        self._finish_block(
+            layer, attention._modules[spec.output_projection], output, spec.attention_norms, residual, masks
+        )
 
         if not spec.mlp_beside_attention:
             source = normed(layer, spec.mlp_norms.before, residual)
@@ -71,17 +74,19 @@ class FusedDecoder:
             self._add_experts(mlp, source.evaluate(), residual)
         else:
             inputs, activation = children(mlp, spec.mlp_inputs), mlp._modules[spec.activation]
-            output = project_and_activate(inputs, source, activation, spec.joins_gate_and_up)
-            self._finish_block(layer, mlp._modules[spec.mlp_output], output, spec.mlp_norms, residual)
+            output = project_and_activate(inputs, source, activation, spec.joins_gate_and_up, masks)
+            self._finish_block(layer, mlp._modules[spec.mlp_output], output, spec.mlp_norms, residual, masks)
 
-    def _finish_block(self, layer: Any, linear: Any, source: Input, norms: BlockNorms, residual: Tensor) -> None:
+    def _finish_block(
+        self, layer: Any, linear: Any, source: Input, norms: BlockNorms, residual: Tensor, masks: DropoutMasks
+    ) -> None:
         """Apply a block's last projection and the norm after it, and add the result to the residual."""
         name = self.spec.residual_multiplier
         multiplier = 1.0 if name is None else float(getattr(layer, name))
         if norms.after is None:
-            project_and_add(linear, source, residual, multiplier)
+            project_and_add(linear, source, residual, multiplier, masks)
         else:
-            add_to_residual(normed(layer, norms.after, project([linear], source)[0]), residual, multiplier)
+            add_to_residual(normed(layer, norms.after, project([linear], source, masks)[0]), residual, multiplier)
 
     def _add_experts(self, block: Any, x: Tensor, residual: Tensor) -> None:
         assert self.spec.experts is not None

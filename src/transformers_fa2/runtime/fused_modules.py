@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..fp8 import Fp8Linear
-from ..layers.lora import applied_adapters, call_linear, is_lora
+from ..layers.lora import applied_adapters, call_linear, is_dropping, is_lora
 from ..layers.mlp import ACTIVATIONS
 from ..layers.norm import FusedNorm
 from ..ops import projection
@@ -76,18 +76,12 @@ def _as_adapter(layer: Any, name: str, outputs: int, x: Tensor, masks: DropoutMa
     a, b = (factor._parameters["weight"] for factor in factors)
     if a.shape[1:] != x.shape[1:] or b.shape != (outputs, a.shape[0]) or not a.shape[0]:
         return None
-    if not all(
-        it.dtype in (torch.float32, *HALF_TYPES) and it.device == x.device and it.is_contiguous() for it in (a, b)
-    ):
+    if not all(it.dtype in _ADAPTER_TYPES and it.device == x.device and it.is_contiguous() for it in (a, b)):
         return None
     adapter = Adapter(a, b, float(layer.scaling[name]))
-    if type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not _is_dropping(dropout)):
+    if type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not is_dropping(dropout)):
         return adapter
     return adapter._replace(dropout=masks.draw(dropout.p)) if masks and type(dropout) is nn.Dropout else None
-
-
-def _is_dropping(module: nn.Module) -> bool:
-    return isinstance(module, nn.Dropout) and module.training and module.p != 0
 
 
 def _as_linear(module: Any, x: Tensor, masks: DropoutMasks | None) -> Linear | None:
@@ -116,7 +110,7 @@ def calls_torch_dropout(layer: Any, like: Tensor) -> bool:
 
     `like` has the type and the device of the layer's input.
     """
-    if not any(map(_is_dropping, layer.lora_dropout.modules())):
+    if not any(map(is_dropping, layer.lora_dropout.modules())):
         return False
     with without_autocast(like.device):  # as in the fused decoder
         return _as_linear(layer, like.new_empty(0, layer.in_features), DropoutMasks(like)) is None

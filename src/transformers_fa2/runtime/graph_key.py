@@ -20,7 +20,7 @@ from ..layers.user_code import LIBRARIES, VERDICT_ATTRIBUTE, Obstacle
 GRAPHS_ATTRIBUTE = "_fa2_graphs"
 _NUMBERS = itertools.count()
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
-# `decide` looks at the hooks, the settings and `training`, and a step's own key holds what it takes from the config.
+# `decide` looks at the hooks, the settings and other dropout, and a step's own key holds what it takes from the config.
 _PASSED_OVER = frozenset(
     {*vars(nn.Module()), "config", CONFIG_ATTRIBUTE, SETTINGS_ATTRIBUTE, VERDICT_ATTRIBUTE, GRAPHS_ATTRIBUTE}
 )
@@ -50,6 +50,8 @@ class GraphKey:
         if module is None:
             return
         state = vars(module)
+        if isinstance(module, nn.Dropout):  # the kernels draw LoRA's masks in training mode only
+            self.facts.append(module.training)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             self.facts.append(name)
             self._add_value(tensor)

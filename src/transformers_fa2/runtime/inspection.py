@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..layers.lora import is_dropping
 from ..layers.spec import Decoder, DecoderSpec
 from .cuda_graphs import graphs_of
 from .graph_key import GraphKey
@@ -15,10 +16,14 @@ class Inspection:
     """The decisions on a decoder and its graphs' key. Each walks every module, so it is worked out only once.
 
     It is stored on the decoder, and so refers to none of its modules.
+
+    Attributes:
+        has_dropout: Some dropout is active, so two passes over the same tokens differ.
     """
 
     def __init__(self, decoder: Decoder) -> None:
         self.snapshot = Snapshot(decoder)
+        self.has_dropout = any(map(is_dropping, decoder.modules()))
         self._decisions: dict[tuple[Any, ...], Decision] = {}
         self._graph_key: GraphKey | None = None
         self._kv_heads: dict[int, tuple[int, int]] = {}

@@ -95,7 +95,7 @@ class ModelRunner:
         # Another thread or a callback may replace a weight between two steps, and no graph must read freed memory.
         self._pinned = inspection.snapshot.pin() if self._is_generating and graph_obstacle is None else None
         cache.backend = "torch" if self.obstacles[FastPath.FUSED_DECODER] else settings_of(decoder).backend
-        self.has_dynamic_rope, self.may_share_prompts = has_dynamic_rope(decoder.config), True
+        self.has_dynamic_rope, self.may_share_prompts = has_dynamic_rope(decoder.config), not inspection.has_dropout
         self._settings_of_the_step = _settings_of_the_step(decoder, spec, cache)
         self._most_kv_heads: int | None = None  # known once the layers have their pages
 
@@ -183,8 +183,12 @@ class ModelRunner:
         if is_graph:
             return self._replay(step, size, splits, (tokens, positions), head)
         tables = KernelTables(self.cache, size, tokens.device)
-        tables.load(step)
+        tables.load(step, self._draw_seed())
         return self._fused(step, tables, splits)(*self._embed(tokens, positions))
+
+    def _draw_seed(self) -> int:
+        """For LoRA's dropout. Without any, nothing is drawn, so that a seed samples the same tokens as in stock."""
+        return int(torch.randint(2**62, (), device="cpu")) if self._inspection.has_dropout else 0
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
         """The embeddings and the rotary tables, with a row for each token. A last position may belong to no token."""
@@ -220,7 +224,7 @@ class ModelRunner:
         shape = size, self._settings_of_the_step, cache.windows, cache.is_fp8, splits, head and head.facts, *dtypes
         with graphs.turn(inputs[0].device):
             graph = graphs.get(key, shape) or StepGraph(cache, size, inputs)
-            graph.load(step, inputs)
+            graph.load(step, inputs, self._draw_seed())
             hidden = None if graph.captured is None else graph.captured.replay().narrow_copy(0, 0, step.num_tokens)
             if self._checks_after_launch and self._has_model_changed():
                 self._look_at_model()

@@ -15,6 +15,7 @@ from ..attention.settings import has_dynamic_rope, settings_of
 from ..layers.attention import fp8_cache_scales, has_stock_rope
 from ..layers.bitsandbytes import why_not_captured
 from ..layers.experts import as_experts
+from ..layers.lora import is_lora
 from ..layers.spec import Decoder, DecoderSpec, Window
 from ..layers.user_code import (
     RESTORE_THE_CODE,
@@ -189,10 +190,14 @@ def _why_not_chunked(decoder: Decoder, spec: DecoderSpec, modules: list[tuple[st
     if settings_of(decoder).keep_padding:
         return Obstacle("keep_padding=True")
     for name, module in modules:
-        if module.training and _noise_of(module, spec):
-            return Obstacle(f"{name} has dropout and is in training mode", "Call model.eval() first.")
+        if module.training and _noise_of(module, spec) and ".lora_dropout." not in name:
+            return _has_dropout(name)
     obstacle = _why_code_is_replaced(decoder, spec) or find_user_code(modules, spec.known_classes, decoder.device)
     return obstacle or why_layers_do_not_fit_a_cache(decoder, spec)
+
+
+def _has_dropout(name: str) -> Obstacle:
+    return Obstacle(f"{name} has dropout and is in training mode", "Call model.eval() first.")
 
 
 def _noise_of(module: Any, spec: DecoderSpec) -> float:
@@ -242,7 +247,11 @@ def _why_no_graphs(decoder: Decoder, spec: DecoderSpec, modules: list[tuple[str,
         return Obstacle("the model is not on a GPU")
     if torch.cuda.get_allocator_backend() != "native":
         return Obstacle("the CUDA allocator has no private pools", "Remove `backend` from PYTORCH_CUDA_ALLOC_CONF.")
+    from .fused_modules import calls_torch_dropout
+
     for name, module in modules:
+        if is_lora(module) and calls_torch_dropout(module, decoder.embed_tokens.weight):
+            return _has_dropout(name)
         # These may read values back to the host, or keep tensors between calls.
         weight = module._parameters.get("weight")
         if module.__dict__.get("lora_variant"):
