@@ -1,117 +1,109 @@
-"""Keep padding from the logits processors that read the prompt, so that each row gets the scores that it would alone.
+"""The logits processors of a `generate` call. Neighbours among stock's common ones run together on the kernels."""
 
-The rule covers transformers' own classes, whoever built them. A user's processors and `prefix_allowed_tokens_fn` get
-left-padded ids, as they do in stock, since they often index them by the prompt's width.
-"""
-
-import copy
+import math
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation import logits_process as stock
 
-# These index the scores by the ids.
-_INDEXING = (
-    stock.RepetitionPenaltyLogitsProcessor,
-    stock.EncoderRepetitionPenaltyLogitsProcessor,
-    stock.NoRepeatNGramLogitsProcessor,
-    stock.EncoderNoRepeatNGramLogitsProcessor,
-)
-# These compare the last ids with given ones.
-_COMPARING = (stock.SequenceBiasLogitsProcessor, stock.NoBadWordsLogitsProcessor)
-# These count the ids.
-_COUNTING = (stock.MinLengthLogitsProcessor, stock.ForcedBOSTokenLogitsProcessor, stock.WatermarkLogitsProcessor)
-_READING_IDS = _INDEXING + _COMPARING + _COUNTING
-_GUIDANCE = stock.UnbatchedClassifierFreeGuidanceLogitsProcessor
+from ..layers.user_code import is_library_code
+from ..ops.sampling import can_process, process_scores
+from .padded_prompts import HidingPadding, hide_padding, own_copy
 
-
-class PaddedPrompts:
-    """Where the padding is among the ids that `generate` starts from. `real` is `(rows, prompt width)`."""
-
-    def __init__(self, real: Tensor) -> None:
-        self._order = _padding_first(real)
-        self._is_padding = ~real.gather(1, self._order)
-
-    def hide(self, input_ids: Tensor, filler: int) -> Tensor:
-        """The ids with all padding moved to the left, and replaced by `filler`."""
-        width = self._order.shape[1]
-        if input_ids.shape[1] < width:  # an assistant with another tokenizer has ids of its own
-            return input_ids
-        order, is_padding = self._order.to(input_ids.device), self._is_padding.to(input_ids.device)
-        prompts = input_ids.gather(1, order).masked_fill(is_padding, filler)
-        return torch.cat((prompts, input_ids[:, width:]), dim=1)
-
-    def rows_by_padding(self) -> dict[int, Tensor]:
-        """For each count of padding, the rows that have it."""
-        counts = self._is_padding.sum(1)
-        return {count: (counts == count).nonzero()[:, 0] for count in counts.unique().tolist()}
-
-
-class _HidingPadding(stock.LogitsProcessor):
-    """Runs one of stock's processors that read the ids, so that the padding of the prompts does not affect it."""
-
-    def __init__(self, processor: stock.LogitsProcessor, prompts: PaddedPrompts) -> None:
-        self._processor, self._prompts = processor, prompts
-        self._groups = prompts.rows_by_padding() if type(processor) in _COUNTING else {}  # a sync, so before the loop
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        processor, prompts = self._processor, self._prompts
-        if type(processor) in _INDEXING:
-            # Padding becomes one more token after the vocabulary, whose score is then dropped.
-            return processor(prompts.hide(input_ids, scores.shape[1]), F.pad(scores, (0, 1)))[:, :-1]
-        input_ids = prompts.hide(input_ids, -1)
-        if type(processor) in _COMPARING:
-            return processor(input_ids, scores)
-        # Rows with as much padding as each other are processed together, without it.
-        processed = torch.empty_like(scores)
-        for count, rows in self._groups.items():
-            processed[rows] = processor(input_ids[rows, count:], scores[rows])
-        return processed
+# The classes that the kernels stand in for, each with its attribute, which is also the option of `process_scores`.
+_OPTIONS = {
+    stock.RepetitionPenaltyLogitsProcessor: "penalty",
+    stock.TemperatureLogitsWarper: "temperature",
+    stock.TopKLogitsWarper: "top_k",
+    stock.TopPLogitsWarper: "top_p",
+    stock.MinPLogitsWarper: "min_p",
+}
+# The kernels apply them in this order, which is also the one that `generate` builds.
+_ORDER = list(_OPTIONS.values())
 
 
 def without_padding(
-    processors: LogitsProcessorList, config: GenerationConfig, input_ids: Tensor, mask: Tensor | None, vocab_size: int
+    processors: LogitsProcessorList,
+    config: GenerationConfig,
+    input_ids: Tensor,
+    mask: Tensor | None,
+    vocab_size: int,
+    backend: str = "auto",
 ) -> LogitsProcessorList:
-    """`mask` covers the columns of `input_ids`, and is None where those hold no padding."""
-    processors = LogitsProcessorList(_own_copy(processor, config) for processor in processors)
-    reads_ids = any(type(processor) in _READING_IDS for processor in processors)
-    if mask is None or not reads_ids or mask.all():
-        return processors
-
-    prompts = PaddedPrompts(mask.to(input_ids.device) != 0)
-    for index, processor in enumerate(processors):
-        kind = type(processor)
-        if kind is stock.EncoderRepetitionPenaltyLogitsProcessor and config.encoder_repetition_penalty not in (None, 1):
-            processor = kind(config.encoder_repetition_penalty, prompts.hide(input_ids, vocab_size))
-        elif kind is stock.EncoderNoRepeatNGramLogitsProcessor and config.encoder_no_repeat_ngram_size:
-            processor = kind(config.encoder_no_repeat_ngram_size, prompts.hide(input_ids, vocab_size))
-        elif kind is stock.MinLengthLogitsProcessor and config.min_new_tokens is not None:
-            continue  # stock has derived `min_length` from the padded width, which is right for every row
-        if kind in _READING_IDS:
-            processors[index] = _HidingPadding(processor, prompts)
-    return processors
+    """The list for stock's loop. `mask` covers the columns of `input_ids`, and is None where those hold no padding."""
+    copies = [own_copy(processor, config) for processor in processors]
+    return _Processors(copies, hide_padding(copies, config, input_ids, mask, vocab_size), backend)
 
 
-def _own_copy(processor: Any, config: GenerationConfig) -> Any:
-    """Correct, in a copy, what a processor has been told about the padding before this call."""
-    if type(processor) is stock.RepetitionPenaltyLogitsProcessor and config.repetition_penalty not in (None, 1):
-        if isinstance(processor.prompt_ignore_length, Tensor):
-            # Stock's count of leading pads. With `inputs_embeds` it would pass over as many generated tokens.
-            processor = copy.copy(processor)
-            processor.prompt_ignore_length = None
-    elif type(processor) is _GUIDANCE:
-        context = processor.unconditional_context
-        if context["first_pass"] and context["input_ids"] is not None and context["attention_mask"] is not None:
-            order = _padding_first(context["attention_mask"] != 0)
-            moved = {name: context[name].gather(1, order) for name in ("input_ids", "attention_mask")}
-            processor = copy.copy(processor)
-            processor.unconditional_context = context | moved
-    return processor
+class _Processors(LogitsProcessorList):
+    """A list of stock's processors that, when it is called, runs `steps` in their place.
+
+    Its items must keep their classes. Assisted decoding hands them to the draft model's `generate`, which adds a
+    temperature or a penalty of its own unless it finds that class among them.
+    """
+
+    def __init__(self, processors: list[Any], steps: list[Any], backend: str) -> None:
+        super().__init__(processors)
+        self._steps, self._backend = steps, backend
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        # A user's callback may change a processor between tokens, so the options are read each time.
+        for steps, options in _runs(self._steps):
+            is_worth_fusing = options.keys() - {"temperature"}  # that alone is one operation in torch too
+            if is_worth_fusing and can_process(self._backend, scores, input_ids):
+                ids = _penalized_ids(steps[0], input_ids) if "penalty" in options else None
+                scores = process_scores(scores, ids, **options)
+            else:
+                scores = LogitsProcessorList(steps)(input_ids, scores, **kwargs)
+        return scores
 
 
-def _padding_first(real: Tensor) -> Tensor:
-    """The order of columns that puts each row's padding on its left."""
-    return real.byte().argsort(dim=1, stable=True)
+def _runs(steps: list[Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """Cut the steps into runs that the kernels can do at once, each with its options. Other steps have no options."""
+    run: list[Any] = []
+    options: dict[str, Any] = {}
+    for step in steps:
+        processor = _unwrapped(step)
+        name = _option_of(processor)
+        if run and not (name and options.keys() <= set(_ORDER[: _ORDER.index(name)])):
+            yield run, options
+            run, options = [], {}
+        if name:
+            run.append(step)
+            options[name] = getattr(processor, name)
+        else:
+            yield [step], {}
+    if run:
+        yield run, options
+
+
+def _option_of(processor: Any) -> str | None:
+    """The option that does exactly what this processor does, if there is one."""
+    name = _OPTIONS.get(type(processor))
+    if name is None or not all(is_library_code(cls.__call__) for cls in (type(processor), LogitsProcessorList)):
+        return None
+    value = getattr(processor, name)
+    if type(value) is not (int if name == "top_k" else float):
+        return None
+    if name == "penalty":
+        return name if value > 0 and not isinstance(processor.prompt_ignore_length, Tensor) else None
+    if name == "temperature":
+        return name if 0 < value < math.inf else None
+    if processor.filter_value != -math.inf:
+        return None
+    if name == "top_k":  # it already counts `min_tokens_to_keep`
+        return name if value > 0 else None
+    return name if 0 <= value < 1 and processor.min_tokens_to_keep == 1 else None
+
+
+def _penalized_ids(step: Any, input_ids: Tensor) -> Tensor:
+    if isinstance(step, HidingPadding):
+        input_ids = step.prompts.hide(input_ids, None)
+    ignored = _unwrapped(step).prompt_ignore_length
+    return input_ids[:, ignored:] if ignored else input_ids
+
+
+def _unwrapped(step: Any) -> Any:
+    return step.processor if isinstance(step, HidingPadding) else step
