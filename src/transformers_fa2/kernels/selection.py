@@ -63,9 +63,10 @@ def weigh(Scores, Groups, count, pivots, low, high, top, SIZE: tl.constexpr):
     over_low = tl.full((1, TILE, GROUP), 0xFFFFFFFF, tl.uint32)
     under_high = over_low
     for first in range(0, count, DEPTH * TILE):
-        tiles = ()
+        tiles = ()  # all loads start before the first is used
         for tile in tl.static_range(DEPTH):
-            tiles += (load_listed(Scores, Groups, count, tl.arange(0, TILE) + first + tile * TILE, SIZE)[0],)
+            places = tl.arange(0, TILE) + first + tile * TILE
+            tiles += (load_listed(Scores, Groups, count, places, SIZE)[0],)  # type: ignore[assignment]
         for tile in tl.static_range(DEPTH):
             keys = to_key(tiles[tile])
             sums = tl.where(keys >= pivots[:, None, None], sums + weight_of(tiles[tile], top), sums)
