@@ -98,12 +98,12 @@ class SamplingTest(unittest.TestCase):
         self.assertEqual(actual.sequences.tolist(), expected.sequences.tolist())
         torch.testing.assert_close(actual.scores, expected.scores, atol=1e-3, rtol=0)
 
-    def test_a_draft_model_applies_each_processor_once(self):
+    def test_a_draft_model_applies_the_penalty_once(self):
         def first_draft(model, inputs):
             draft, outputs = TESTERS["llama"].eager_model(num_hidden_layers=1), []
             generate = draft.generate
             draft.generate = lambda **kwargs: outputs.append(generate(**kwargs)) or outputs[-1]
-            model.generate(**inputs, max_new_tokens=2, pad_token_id=PAD, assistant_model=draft, **SAMPLING)
+            model.generate(**inputs, max_new_tokens=2, pad_token_id=PAD, assistant_model=draft, repetition_penalty=1.5)
             return outputs[0].scores[0]
 
         inputs = padded(ROWS[:1], [[0, 1, 1, 1, 1, 1, 1]])

@@ -62,12 +62,13 @@ def weigh(Scores, Groups, count, pivots, low, high, top, SIZE: tl.constexpr):
     # As unsigned distances from the two ends, the keys outside the range are larger than any inside it.
     over_low = tl.full((1, TILE, GROUP), 0xFFFFFFFF, tl.uint32)
     under_high = over_low
-    for first in range(0, count, DEPTH * TILE):
+    TILES: tl.constexpr = min(DEPTH, (SIZE - 1) // (TILE * GROUP) + 1)
+    for first in range(0, count, TILES * TILE):
         tiles = ()  # all loads start before the first is used
-        for tile in tl.static_range(DEPTH):
+        for tile in tl.static_range(TILES):
             places = tl.arange(0, TILE) + first + tile * TILE
             tiles += (load_listed(Scores, Groups, count, places, SIZE)[0],)  # type: ignore[assignment]
-        for tile in tl.static_range(DEPTH):
+        for tile in tl.static_range(TILES):
             keys = to_key(tiles[tile])
             sums = tl.where(keys >= pivots[:, None, None], sums + weight_of(tiles[tile], top), sums)
             over_low = tl.minimum(over_low, (keys - low).to(tl.uint32, bitcast=True))

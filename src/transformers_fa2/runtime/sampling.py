@@ -41,7 +41,7 @@ class _Processors(LogitsProcessorList):
     """A list of stock's processors that, when it is called, runs `steps` in their place.
 
     Its items must keep their classes. Assisted decoding hands them to the draft model's `generate`, which adds a
-    temperature or a penalty of its own unless it finds that class among them.
+    second repetition penalty, for example, unless it finds that class among them.
     """
 
     def __init__(self, processors: list[Any], steps: list[Any], backend: str) -> None:
