@@ -32,6 +32,7 @@ from transformers_fa2.kernels.lora.shrink import shrink
 from transformers_fa2.kernels.norm import norm_gradients, normalize
 from transformers_fa2.kernels.page_copy import copy_pages_at
 from transformers_fa2.kernels.rotary import rotate
+from transformers_fa2.kernels.sampling import process_scores
 from transformers_fa2.ops.experts import add_experts, route
 
 # The most that one block may have, by compute capability.
@@ -88,6 +89,10 @@ def fp8_pages(head_dim, dtype, queries, *features):
         pool = table = torch.zeros(2, dtype=torch.int64)
     pages = Pages(pool, pool, None, 2, head_dim, 64, table, offsets)
     attend_to_pages(q, pages, (-1, 0), scoring(dtype, *features), 8, offsets)
+
+
+def sampling(top_k, top_p, min_p):
+    process_scores(torch.zeros(2, 128256), torch.zeros(2, 5, dtype=torch.int64), 1.1, 0.7, top_k, top_p, min_p)
 
 
 def page_copy():
@@ -190,6 +195,7 @@ OPTION_CASES = [
     (paged, 60, torch.bfloat16, 9, 16, "dense"),
     (fused_layer, 64, torch.float16, True),
     (page_copy,),
+    (sampling, 50, 0.9, 0.1),
     (training_layer, 64, torch.float16, "gelu_tanh", True),
 ]
 FP8_CASES = [

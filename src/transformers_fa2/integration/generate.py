@@ -14,7 +14,7 @@ from transformers import DynamicCache, GenerationMixin, PrefixConstrainedLogitsP
 from transformers.generation import utils as generation_utils
 from transformers.masking_utils import create_masks_for_generate
 
-from ..attention.settings import has_dynamic_rope, is_flash
+from ..attention.settings import has_dynamic_rope, is_flash, settings_of
 from ..cache import FlashCache
 from ..compat import CACHE
 from ..layers.decoder import decoder_of, has_compiled_decoder
@@ -176,7 +176,8 @@ def _processors(model: PreTrainedModel, kwargs: dict[str, Any], prompt_width: in
     # Beside `inputs_embeds` the ids are not the prompt. Beside a cache they may be its last part only.
     mask = mask[:, -prompt_width:] if mask is not None and input_ids.shape[1] == prompt_width else None
     processors, config = kwargs["logits_processor"], kwargs["generation_config"]
-    return without_padding(processors, config, input_ids, mask, decoder_of(model).config.vocab_size)
+    decoder = decoder_of(model)
+    return without_padding(processors, config, input_ids, mask, decoder.config.vocab_size, settings_of(decoder).backend)
 
 
 def _why_call_has_no_graphs(model: PreTrainedModel, cache: Any, config: Any) -> Obstacle | None:
