@@ -62,6 +62,11 @@ class GenerationTesterMixin:
         if kwargs.get("cache_implementation") == "static":
             self.assertEqual((output[CACHE].block_manager.max_rows, output[CACHE].max_cache_len), (len(mask), 7))
 
+    def test_a_static_cache_is_as_long_as_the_longest_so_far(self):
+        model, static = self.models().ours, {"cache_implementation": "static", "max_new_tokens": 1}
+        caches = [model.generate(random_ids(1, length), **static, **DETAILS)[CACHE] for length in (3, 1)]
+        self.assertEqual([cache.max_cache_len for cache in caches], [3, 3])
+
     def test_generate_right_padded_with_positions_and_embeddings(self):
         models, mask = self.models(), tensor(RIGHT)
         output = self.check_generation(models, mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0) * mask)

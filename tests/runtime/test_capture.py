@@ -127,7 +127,7 @@ class CaptureTest(unittest.TestCase):
         expected, model = generate(half_model()), half_model()
         calls = self.during_captures(lambda: in_another_thread(synchronize), times=1)
         self.assertEqual((generate(model), len(calls), len(graphs_of(model.model))), (expected, 1, 1))
-        self.assertEqual(generate(model, 2), generate(patch(half_model(), cuda_graphs=False), 2))
+        self.assertEqual(generate(model, 2), generate(half_model(), 2))
 
     def test_captures_that_keep_failing_are_given_up_and_logged(self):
         expected, model = generate(half_model()), half_model()

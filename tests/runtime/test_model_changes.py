@@ -21,10 +21,15 @@ from tests.model_tester import Models, random_ids
 from tests.testing_utils import DEVICE, HAS_TRITON, ON_GPU, require_gpu
 from tests.training.common import TESTERS
 from transformers_fa2 import describe, patch
+from transformers_fa2.models import spec_of
 from transformers_fa2.runtime.cuda_graphs import graphs_of
 from transformers_fa2.runtime.inspection import inspection_of
 
 BACKEND = "triton" if HAS_TRITON else "torch"
+
+
+def inspect(decoder):
+    return inspection_of(decoder, spec_of(decoder))
 
 
 def models_with_lora():
@@ -131,7 +136,7 @@ class FingerprintTest(unittest.TestCase):
 
     def look(self):
         decoder = self.model.get_decoder()
-        inspection = inspection_of(decoder)
+        inspection = inspect(decoder)
         key = inspection.graph_key(decoder)
         return SimpleNamespace(
             facts=key.facts, obstacle=key.obstacle, is_current=lambda: inspection.snapshot.is_current(decoder)
@@ -196,7 +201,7 @@ class SnapshotTest(unittest.TestCase):
     def setUp(self):
         self.model = TESTERS["llama"].models(BACKEND, torch.float16).ours
         self.decoder = self.model.get_decoder()
-        self.inspection = inspection_of(self.decoder)
+        self.inspection = inspect(self.decoder)
 
     @parameterized.expand(
         [
@@ -216,22 +221,22 @@ class SnapshotTest(unittest.TestCase):
         ]
     )
     def test_a_change_to_the_model_shows(self, _, change):
-        self.assertIs(inspection_of(self.decoder), self.inspection)
+        self.assertIs(inspect(self.decoder), self.inspection)
         change(self.model)
-        self.assertIsNot(inspection_of(self.decoder), self.inspection)
+        self.assertIsNot(inspect(self.decoder), self.inspection)
 
     @parameterized.expand(
         [(modeling_llama.LlamaMLP, "forward"), (modeling_llama, "rotate_half"), (torch.nn.Linear, "forward")]
     )
     def test_a_change_to_the_code_shows(self, owner, name):
         with mock.patch.object(owner, name):
-            self.assertIsNot(inspection_of(self.decoder), self.inspection)
+            self.assertIsNot(inspect(self.decoder), self.inspection)
 
     def test_calls_leave_it_current(self):
         self.model.generate(random_ids(1, 1), max_new_tokens=1)
-        inspection = inspection_of(self.decoder)
+        inspection = inspect(self.decoder)
         self.model.generate(random_ids(1, 1), max_new_tokens=1)
-        self.assertIs(inspection_of(self.decoder), inspection)
+        self.assertIs(inspect(self.decoder), inspection)
 
     def test_it_keeps_no_weight_alive(self):
         self.addCleanup(gc.enable)
@@ -241,3 +246,15 @@ class SnapshotTest(unittest.TestCase):
         self.assertIsNone(replaced())
         del self.decoder.layers[0]
         self.assertIsNone(removed())
+
+    def test_torch_can_still_swap_the_weights(self):
+        torch.utils.swap_tensors(self.decoder.norm.weight, torch.nn.Parameter(self.decoder.norm.weight.clone()))
+        self.assertIsNot(inspect(self.decoder), self.inspection)
+
+    def test_a_state_that_returns_is_known_again(self):
+        self.assertIsNot(inspect(self.decoder.train()), self.inspection)
+        self.assertIs(inspect(self.decoder.eval()), self.inspection)
+
+    def test_nothing_is_kept_of_a_model_with_a_hook(self):
+        add_hook(self.model)
+        self.assertIsNone(inspect(self.decoder).snapshot)

@@ -20,6 +20,7 @@ from tests.testing_utils import (
 from tests.training.common import TESTERS
 from transformers_fa2 import describe
 from transformers_fa2.compat import CACHE
+from transformers_fa2.models import spec_of
 from transformers_fa2.runtime.cuda_graphs import graphs_of
 from transformers_fa2.runtime.inspection import inspection_of
 
@@ -62,11 +63,11 @@ class OtherQuantizersTest(unittest.TestCase):
     @require_bitsandbytes
     def test_new_scales_of_a_4_bit_weight_are_noticed(self):
         decoder = self.with_bitsandbytes(FLASH, NF4).model
-        before = inspection_of(decoder)
+        before = inspection_of(decoder, spec_of(decoder))
         key, state = before.graph_key(decoder), decoder.layers[1].mlp.up_proj.weight.quant_state
-        self.assertEqual((key.obstacle, inspection_of(decoder)), (None, before))
+        self.assertEqual((key.obstacle, inspection_of(decoder, spec_of(decoder))), (None, before))
         state.absmax = state.absmax * 2
-        self.assertNotEqual(inspection_of(decoder).graph_key(decoder).facts, key.facts)
+        self.assertNotEqual(inspection_of(decoder, spec_of(decoder)).graph_key(decoder).facts, key.facts)
 
     @require_compressed_tensors
     def test_w4a16_gives_the_logits_of_stock_and_skips_padding(self):

@@ -10,6 +10,7 @@ from parameterized import parameterized
 
 from tests.mixins.checks import DETAILS, ChecksMixin, logits_alone
 from tests.model_tester import alone, random_ids, tensor
+from tests.models.phi3.test_modeling_phi3 import Phi3ModelTester
 from tests.testing_utils import ON_GPU
 from tests.training.common import TESTERS
 from transformers_fa2 import FlashCache
@@ -130,6 +131,14 @@ class EndedRowsTest(SharedWorkCase):
             return scores
 
         self.check_up_to_each_end(models, self.generate(models.ours, logits_processor=[add_hook]))
+
+    def test_a_cache_that_is_rebuilt_after_a_row_has_left_hides_the_padding_still(self):
+        self.tester = Phi3ModelTester()
+        models, mask = self.models(original_max_position_embeddings=6), tensor([[0, 1, 1], [1, 1, 1], [1, 1, 1]])
+        output = self.generate(models.ours, attention_mask=mask)
+        models.assert_matches(
+            torch.stack(output.logits, 1)[:1], lambda m: logits_alone(m, output.sequences[:1], mask[:1], 6)
+        )
 
     @parameterized.expand([(True,), (False,)])
     def test_a_second_turn_on_the_returned_cache(self, masks_the_pads):

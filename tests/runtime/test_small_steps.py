@@ -71,6 +71,15 @@ class SmallStepsTest(ChecksMixin, unittest.TestCase):
         models.assert_same_as_stock(lambda m: m(random_ids(2, 3) * mask, attention_mask=mask).logits)
         self.assertEqual(self.from_python.call_count, 1)
 
+    def test_a_pass_that_returns_no_cache_needs_the_pages_of_one_layer(self):
+        self.check_batch(self.models(num_hidden_layers=2), [[1, 1]], {}, use_cache=False)
+        self.assertEqual(len(set(self.from_python.call_args.args[0].cache.pools)), 1)
+
+    def test_a_replica_of_data_parallel_runs_on_the_stock_layers(self):
+        decoder = self.models().ours.model
+        decoder._replicate_for_data_parallel()(random_ids(1, 1))
+        self.from_python.assert_not_called()
+
     def test_a_change_to_the_model_between_two_passes_is_seen(self):
         models = self.models()
         for _ in range(2):

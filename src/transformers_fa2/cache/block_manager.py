@@ -34,6 +34,7 @@ class BlockManager:
         before: The same before the open pass, to roll back to.
         windows: Those of the last pass. A group frees the pages that are behind the windows of all its layers.
         group_of: Each layer's group.
+        is_scratch: The cache serves a single step, and is never read. Each layer then writes over the last one's pages.
         backend: What may copy pages. It is that of the last model whose fused decoder ran on this cache.
     """
 
@@ -52,7 +53,7 @@ class BlockManager:
         self._model_rounds = False
         self._addresses: Counts | None = None
         self.windows: Windows = (-1,) * layers
-        self.backend = "torch"
+        self.backend, self.is_scratch = "torch", False
         self.final_columns: int | None = None  # where `generate` will stop at the latest, to bound the growth
         self.reset()
 
@@ -244,7 +245,10 @@ class BlockManager:
         pool = self.pools[layer]
         if pool is None:
             kind, dtype = (Fp8Pool, dtype) if self.is_fp8 else (Pool, self.dtype or dtype)
-            pool = kind(self.group_of[layer].capacity, heads, dtype, device)
+            group = self.group_of[layer]
+            pool = self.pools[group.layers[0]] if self.is_scratch else None
+            if pool is None or pool.heads != heads:
+                pool = kind(group.capacity, heads, dtype, device)
             self.pools[layer], self._addresses = pool, None
         if pool.heads != heads or pool.device != device:
             raise ValueError(

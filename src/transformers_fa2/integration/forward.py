@@ -142,7 +142,7 @@ def _forward_without_cache(
 ) -> ModelOutput | None:
     """Through the `ModelRunner` if the pass can be a graph, and else None."""
     config, inputs = decoder.config, _model_inputs(kwargs)
-    if not may_run_as_a_graph(inputs) or metadata is None or metadata.is_traced or metadata.is_packed:
+    if not may_run_as_a_graph(decoder, inputs) or metadata is None or metadata.is_traced or metadata.is_packed:
         return None
     if _needs_stock_layers(spec, config, kwargs, request) or not is_causal(config, kwargs):
         return None
@@ -171,7 +171,7 @@ def _forward_over_pages(
         return _outputs(spec, hidden, cache), None
 
     runner.rows.reorder_now()
-    if runner.has_skipped_rows:
+    if runner.has_skipped_rows and pages.rows.columns:  # an emptied cache is about to read the whole text again
         kwargs = kwargs | {"attention_mask": None}  # the cache knows which pads it lacks
     metadata = request.metadata or describe_inputs(spec, config, kwargs)
     if metadata is None or metadata.is_traced:

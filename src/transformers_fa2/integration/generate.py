@@ -102,9 +102,9 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
     # Newer releases drop a mask of all ones, and note its width.
     width = getattr(config, "_mask_length", prompt_width) if mask is None else mask.shape[-1]
 
-    is_users, inspection = getattr(cache, "_is_user_defined", False), inspection_of(decoder)
+    is_users, inspection = getattr(cache, "_is_user_defined", False), inspection_of(decoder, spec)
     is_default = not is_users and _is_left_to_us(cache, config)
-    obstacle = inspection.decide(decoder, spec, FastPath.FLASH_CACHE)[FastPath.FLASH_CACHE] if is_default else None
+    obstacle = inspection.decide(decoder, FastPath.FLASH_CACHE)[FastPath.FLASH_CACHE] if is_default else None
     if is_default and obstacle is None:
         cache = kwargs[CACHE] = _in_place_of(cache, model, kwargs, width)
     elif isinstance(cache, FlashCache) and cache.batch_size:
@@ -157,8 +157,11 @@ def _is_left_to_us(cache: Any, config: Any) -> bool:
 def _in_place_of(stock_cache: Any, model: PreTrainedModel, kwargs: dict[str, Any], width: int) -> FlashCache:
     config, rows, length = kwargs["generation_config"], None, None
     if type(stock_cache) is StaticCache:
+        # Stock's length is the largest of all calls so far, but that of a sliding layer is its window.
+        length = max(
+            _final_columns(kwargs, width), getattr(config, "max_cache_len", None) or 0, stock_cache.get_max_length()
+        )
         stock_cache.layers.clear()  # for a chunked prefill, stock has allocated them already
-        length = max(_final_columns(kwargs, width), getattr(config, "max_cache_len", None) or 0)
         rows = len(kwargs["input_ids"])
     cache = FlashCache(model.config, max_batch_size=rows, max_cache_len=length)
     if config.is_assistant:

@@ -44,7 +44,7 @@ def fit_to_prompt(cache: Cache | None, mask: Tensor | None, width: int, fewest: 
     if fewest:
         raise ValueError(
             f"The cache cannot go back to column {keep}, where this prompt leaves it. Pass the whole text, with "
-            "any images in it."
+            "any images in it, or mask the pads after each row's end."
         )
     reset_cache(cache)
     return 0

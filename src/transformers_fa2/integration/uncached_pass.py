@@ -28,11 +28,12 @@ from .layer_masks import windows_left
 MAX_PAGES = 32
 
 
-def may_run_as_a_graph(inputs: Tensor) -> bool:
+def may_run_as_a_graph(decoder: Decoder, inputs: Tensor) -> bool:
     """The first and quickest test. A compiler, or the caller's own capture, must see the operations themselves."""
     if torch.is_grad_enabled() or is_watched(inputs):
         return False
-    return Arena.serves(inputs.device) and can_read_on_host(inputs)
+    is_replica = "_is_replica" in vars(decoder)  # `nn.DataParallel` makes a new one for each pass
+    return Arena.serves(inputs.device) and can_read_on_host(inputs) and not is_replica
 
 
 def run_on_own_pages(
@@ -42,22 +43,25 @@ def run_on_own_pages(
     real = batch.real_queries().numpy()
     if not 0 < real.sum() <= MAX_GRAPH_TOKENS or pages_for(real.sum(1)).sum() > MAX_PAGES:
         return None
-    weight, inspection = decoder.embed_tokens.weight, inspection_of(decoder)
-    if inspection.decide(decoder, spec, *RUNNER_PATHS)[FastPath.CUDA_GRAPHS] or inputs.device != weight.device:
+    weight, inspection = decoder.embed_tokens.weight, inspection_of(decoder, spec)
+    if inspection.decide(decoder, *RUNNER_PATHS)[FastPath.CUDA_GRAPHS] or inputs.device != weight.device:
         return None
     # A caller may repeat the pass with gradients and the same random state, and must then get the same masks.
     if inspection.has_dropout or (inputs.is_floating_point() and inputs.dtype != weight.dtype):
         return None
+    if real.sum() > inspection.max_ragged_tokens(decoder):
+        return None
 
-    cache = FlashCache(decoder.config)
+    cache, returns_cache = FlashCache(decoder.config), _uses_cache(decoder, kwargs)
     pages = cache.block_manager
+    pages.is_scratch = not returns_cache
     runner = ModelRunner(decoder, spec, pages, inspection)
     runner.may_share_prompts = False  # reading the ids would cost a sync, for the few tokens that it could save
     pages.final_columns = batch.query_length
     cache.layers[0].activate_past_recording()  # so that a window lets go of no token
     with pages.appending(real, windows_left(spec, decoder.config, kwargs)):
         hidden = prefill(runner, batch, inputs, keep)
-    return hidden, _as_stock_cache(cache, decoder, batch) if _uses_cache(decoder, kwargs) else None
+    return hidden, _as_stock_cache(cache, decoder, batch) if returns_cache else None
 
 
 def _uses_cache(decoder: Decoder, kwargs: dict[str, Any]) -> bool:

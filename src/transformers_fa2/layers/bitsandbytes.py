@@ -10,6 +10,11 @@ def is_from_bitsandbytes(value: Any) -> bool:
     return type(value).__module__.startswith("bitsandbytes.")
 
 
+def has_lasting_state(value: Any) -> bool:
+    """The state of an 8-bit layer that looks for outliers changes with each pass, and no graph depends on it."""
+    return is_from_bitsandbytes(value) and not vars(value).get("threshold")
+
+
 def why_not_captured(name: str, module: Any) -> Obstacle | None:
     """For a module whose weight is no plain parameter."""
     kind = type(module).__name__ if is_from_bitsandbytes(module) else None

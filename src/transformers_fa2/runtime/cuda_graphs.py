@@ -40,12 +40,12 @@ class StepGraphs:
     """At most `MAX_GRAPHS` graphs of one model. They share their memory, so all use is inside `turn`.
 
     Attributes:
-        inspection: The model's last `Inspection`.
+        inspections: The model's last `Inspection`s, the newest first.
     """
 
     def __init__(self) -> None:
         self.capture_seconds = 0.0
-        self.inspection: Any = None
+        self.inspections: list[Any] = []
         self._lock = threading.RLock()
         # A graph is filed under the number of its key's facts, so that a step's lookup does not compare them all.
         self._states: OrderedDict[int, list[Any]] = OrderedDict()

@@ -83,17 +83,17 @@ class ModelRunner:
             raise ValueError(
                 f"The cache has {len(cache.pools)} layers, but the model has {decoder.config.num_hidden_layers}."
             )
-        self._inspection = inspection = inspection or inspection_of(decoder)
-        has_obstacle = inspection.decide(decoder, spec, FastPath.FLASH_CACHE)[FastPath.FLASH_CACHE]
-        if has_obstacle and (obstacle := why_layers_do_not_fit_a_cache(decoder, spec)):
+        self._inspection = inspection = inspection or inspection_of(decoder, spec)
+        if inspection.snapshot is None and (obstacle := why_layers_do_not_fit_a_cache(decoder, spec)):
             raise ValueError(f"This model cannot use a FlashCache, because {obstacle.reason}. {obstacle.remedy}")
-        self._attentions, self._device = attention_modules(decoder), decoder.embed_tokens.weight.device
-        cache.expect({module.layer_idx: fp8_cache_scales(module) for module in self._attentions})
-        self.obstacles = inspection.decide(decoder, spec, *RUNNER_PATHS, cache_dtype=cache.stored_dtype)
+        self._device = decoder.embed_tokens.weight.device
+        cache.expect({module.layer_idx: fp8_cache_scales(module) for module in attention_modules(decoder)})
+        self.obstacles = inspection.decide(decoder, *RUNNER_PATHS, cache_dtype=cache.stored_dtype)
         graph_obstacle = self.obstacles[FastPath.CUDA_GRAPHS] or inspection.graph_key(decoder).obstacle
         self._turn_off(FastPath.CUDA_GRAPHS, graph_obstacle)
         # Another thread or a callback may replace a weight between two steps, and no graph must read freed memory.
-        self._pinned = inspection.snapshot.pin() if self._is_generating and graph_obstacle is None else None
+        snapshot = inspection.snapshot
+        self._pinned = snapshot.pin() if snapshot and self._is_generating and not graph_obstacle else None
         cache.backend = "torch" if self.obstacles[FastPath.FUSED_DECODER] else settings_of(decoder).backend
         self.has_dynamic_rope, self.may_share_prompts = has_dynamic_rope(decoder.config), not inspection.has_dropout
         self._settings_of_the_step = _settings_of_the_step(decoder, spec, cache)
@@ -104,9 +104,6 @@ class ModelRunner:
         if self._is_generating:
             report_lost_graphs(self.decoder, obstacle)
 
-    def _has_model_changed(self) -> bool:
-        return not self._inspection.snapshot.is_current(self.decoder)
-
     def watch_model(self, is_decode_step: bool) -> None:
         """Before a pass, notice any change to the model since the last one.
 
@@ -115,7 +112,7 @@ class ModelRunner:
         """
         replays = self.obstacles[FastPath.CUDA_GRAPHS] is None and len(self.cache.rows) <= MAX_GRAPH_TOKENS
         self._checks_after_launch = is_decode_step and replays and not self.has_dynamic_rope
-        if not self._checks_after_launch and self._has_model_changed():
+        if not self._checks_after_launch and self._inspection.has_changed(self.decoder):
             self._look_at_model()
 
     def expect_inputs(self, dtype: torch.dtype) -> None:
@@ -177,7 +174,8 @@ class ModelRunner:
         if self._most_kv_heads is None or not self.cache.before.columns:
             self._allocate_pages()
         assert self._most_kv_heads is not None
-        is_graph = self.obstacles[FastPath.CUDA_GRAPHS] is None and fits_a_graph(step)
+        has_graphs = self.obstacles[FastPath.CUDA_GRAPHS] is None
+        is_graph = has_graphs and fits_a_graph(step, self._inspection.max_ragged_tokens(self.decoder))
         size = graph_size(step) if is_graph else exact_size(step)
         splits = splits_for(step, size, self._most_kv_heads, tokens.device) if is_graph or step.is_decode else None
         if is_graph:
@@ -205,7 +203,7 @@ class ModelRunner:
 
     def _allocate_pages(self) -> None:
         """Give each layer pages for its own heads, since the kernels need their addresses beforehand."""
-        weight, heads = self.decoder.embed_tokens.weight, self._inspection.kv_heads(self._attentions)
+        weight, heads = self.decoder.embed_tokens.weight, self._inspection.kv_heads(self.decoder)
         for layer, shape in heads.items():
             self.cache.pool(layer, shape, weight.dtype, self._device)
         self._most_kv_heads = max(kv_heads for kv_heads, _ in heads.values())
@@ -226,7 +224,7 @@ class ModelRunner:
             graph = graphs.get(key, shape) or StepGraph(cache, size, inputs)
             graph.load(step, inputs, self._draw_seed())
             hidden = None if graph.captured is None else graph.captured.replay().narrow_copy(0, 0, step.num_tokens)
-            if self._checks_after_launch and self._has_model_changed():
+            if self._checks_after_launch and self._inspection.has_changed(self.decoder):
                 self._look_at_model()
                 raise ModelChanged
             if hidden is not None:
@@ -254,7 +252,7 @@ class ModelRunner:
     def _still_fits(self, key: GraphKey) -> bool:
         """A graph is filed under the model that it saw, which another thread may have changed since the last look."""
         settings = self._settings_of_the_step
-        if self._has_model_changed():
+        if self._inspection.has_changed(self.decoder):
             self._look_at_model()
         if self.obstacles[FastPath.CUDA_GRAPHS] or settings != self._settings_of_the_step:
             return False

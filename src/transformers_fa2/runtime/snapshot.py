@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.settings import has_dynamic_rope
-from ..layers.bitsandbytes import is_from_bitsandbytes
+from ..layers.bitsandbytes import has_lasting_state
 from ..layers.spec import Decoder
 from ..layers.user_code import global_hooks
 from .cuda_graphs import StepGraphs
@@ -19,7 +19,7 @@ from .graph_key import global_settings, is_baked_in_by_value
 
 _HOOKS = operator.attrgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LAYOUT = Tensor.data_ptr, Tensor.size, Tensor.stride, operator.attrgetter("dtype")
-_CONTAINERS = dict, list, set
+_CONTAINERS = dict, list, set, tuple
 _STOCK_MODELS = "transformers.models."
 
 
@@ -27,8 +27,9 @@ class Snapshot:
     """Every attribute of a decoder's modules, of their classes and of the config, at any depth.
 
     A comparison is a few loops inside the interpreter, with no Python code for each module. Most containers are
-    compared with a copy. But a snapshot must keep no module and no tensor alive, so of the containers that hold those
-    it notes the `id`s, and it expires as soon as one of them is freed and its `id` could be given to another object.
+    compared with a copy. But a snapshot must keep no module and no tensor alive. So it notes the `id` of a module, and
+    expires when one is freed and its `id` could be given to another object. A tensor is looked up in its container each
+    time, and compared by its layout, since `torch.utils.swap_tensors` refuses one that has a weak reference.
     """
 
     def __init__(self, decoder: Decoder) -> None:
@@ -40,10 +41,13 @@ class Snapshot:
 
         self._watched = [weakref.ref(value, expire) for value in contents.weakly_held]
         self._modules = [it for it in self._watched if isinstance(it(), nn.Module)]
-        plain = list(filter(_has_an_address, contents.weakly_held))
-        self._tensors = list(map(weakref.ref, plain))
-        self._scalars = [weakref.ref(tensor) for tensor in plain if is_baked_in_by_value(tensor)]
         contents.weakly_held.clear()
+        # Each of these picks some of `contents.values()`.
+        values = contents.values()
+        self._is_no_tensor = [not isinstance(value, Tensor) for value in values]
+        self._has_an_address = list(map(_has_an_address, values))
+        self._is_scalar = [_has_an_address(value) and is_baked_in_by_value(value) for value in values]
+        self._has_state = [isinstance(value, Tensor) and has_lasting_state(value) for value in values]
         self._readings = self._read(contents)
 
     def is_current(self, decoder: Decoder) -> bool:
@@ -51,30 +55,33 @@ class Snapshot:
             try:
                 is_same = self._modules[0]() is decoder and not any(contents.empty)
                 return is_same and contents.plain == contents.copies and self._read(contents) == self._readings
-            except Exception:  # a new value, such as an array, has no plain answer to `==`
+            except Exception:  # a new value has no plain answer to `==`, or is no tensor where there was one
                 break
         return False
 
     def pin(self) -> list[Any]:
         """References that keep the tensors' present memory allocated, even if the model lets go of it."""
+        values = itertools.chain.from_iterable(contents.values() for contents in self._held.copy())
         with torch._C.DisableTorchFunctionSubclass():
-            return [tensor.untyped_storage() for tensor in _resolve(self._tensors) if tensor is not None]
+            return [
+                it.untyped_storage() for it in itertools.compress(values, self._has_an_address) if torch.is_tensor(it)
+            ]
 
     def _read(self, contents: "_Contents") -> list[Any]:
-        modules, tensors = _resolve(self._modules), _resolve(self._tensors)
+        modules, values = _resolve(self._modules), contents.values()
+        tensors = list(itertools.compress(values, self._has_an_address))
         with torch._C.DisableTorchFunctionSubclass():
             layouts = [list(map(read, tensors)) for read in _LAYOUT]
-        mappings: list[Any] = [*map(vars, _resolve(contents.owners)), *contents.mappings]
-        values: Any = itertools.chain(map(dict.values, mappings), contents.sequences)
         return [
             global_settings(),
             list(map(type, modules)),
             list(map(id, map(vars, modules))),
-            list(map(len, itertools.chain(mappings, contents.sequences))),
-            list(itertools.chain.from_iterable(mappings)),
-            list(map(id, itertools.chain.from_iterable(values))),
+            contents.outline(),
+            list(map(type, values)),
+            list(map(id, itertools.compress(values, self._is_no_tensor))),
             layouts,
-            [repr(scalar.tolist()) for scalar in _resolve(self._scalars)],
+            [repr(scalar.tolist()) for scalar in itertools.compress(values, self._is_scalar)],
+            [list(map(id, vars(weight).values())) for weight in itertools.compress(values, self._has_state)],
         ]
 
 
@@ -84,16 +91,16 @@ def _resolve(references: list[Any]) -> list[Any]:
 
 def _has_an_address(value: Any) -> bool:
     """Another library's tensors may only wrap others."""
-    is_known = type(value) in (Tensor, nn.Parameter) or (isinstance(value, Tensor) and is_from_bitsandbytes(value))
+    is_known = type(value) in (Tensor, nn.Parameter) or (isinstance(value, Tensor) and has_lasting_state(value))
     return is_known and value.layout == torch.strided
 
 
 def _has_watched_attributes(value: Any) -> bool:
     """Accelerate's hook says whether its module is offloaded."""
-    return isinstance(value, nn.Module) or is_from_bitsandbytes(value) or type(value).__module__ == "accelerate.hooks"
+    return isinstance(value, nn.Module) or has_lasting_state(value) or type(value).__module__ == "accelerate.hooks"
 
 
-def _is_held_weakly(value: Any) -> bool:
+def _must_not_be_held(value: Any) -> bool:
     """A function may be bound to a module, and the graphs hold the snapshot."""
     if not type(value).__weakrefoffset__ or isinstance(value, _CONTAINERS):
         return False
@@ -105,19 +112,18 @@ class _Contents:
 
     Attributes:
         empty: Those that must stay empty.
-        plain, copies: Those that hold nothing of `weakly_held`, and a copy of each.
-        mappings, sequences: The others.
-        owners: Weak references to the objects whose own attributes are among the others.
+        plain, copies: Those whose items may all be held, and a copy of each. `values` and `outline` read the others.
+        weakly_held: The modules and functions that it has found. The snapshot takes them away.
     """
 
     def __init__(self, decoder: Decoder) -> None:
         self.empty: list[Any] = []
         self.plain: list[Any] = []
-        self.mappings: list[dict[Any, Any]] = []
-        self.sequences: list[Any] = []
-        self.owners: list[weakref.ref[Any]] = []
         self.weakly_held: list[Any] = [decoder]
-        self._neighbours: list[Any] = []  # what else the others hold, kept so that its `id` stays its own
+        self._mappings: list[Any] = []
+        self._sequences: list[Any] = []
+        self._owners: list[weakref.ref[Any]] = []  # of the mappings that are an object's own attributes
+        self._neighbours: list[Any] = []  # what else those containers hold, kept so that its `id` stays its own
         self._seen = {id(decoder)}
         if has_dynamic_rope(decoder.config):  # it replaces its own buffers, and is always called from Python
             self._seen.add(id(decoder.rotary_emb))
@@ -132,6 +138,18 @@ class _Contents:
         self.copies = [container.copy() for container in self.plain]
         self._seen.clear()
 
+    def _all_mappings(self) -> list[Any]:
+        return [*map(vars, _resolve(self._owners)), *self._mappings]
+
+    def values(self) -> list[Any]:
+        by_mapping: Any = map(dict.values, self._all_mappings())
+        return list(itertools.chain(*by_mapping, *self._sequences))
+
+    def outline(self) -> list[Any]:
+        """The lengths and the keys."""
+        mappings = self._all_mappings()
+        return [*map(len, mappings), *map(len, self._sequences), *itertools.chain.from_iterable(mappings)]
+
     def _visit(self, values: Iterable[Any]) -> None:
         for value in values:
             if id(value) in self._seen:
@@ -139,23 +157,21 @@ class _Contents:
             self._seen.add(id(value))
             if isinstance(value, _CONTAINERS):
                 self._visit_container(value)
-            elif isinstance(value, tuple):
-                self._visit(value)
-            elif _is_held_weakly(value):
+            elif isinstance(value, Tensor):
+                self._visit(vars(value).values() if has_lasting_state(value) else ())
+            elif _must_not_be_held(value):
                 self.weakly_held.append(value)
                 if _has_watched_attributes(value):
                     self._visit_container(vars(value), value)
 
     def _visit_container(self, container: Any, owner: Any = None) -> None:
         values = container.values() if isinstance(container, dict) else container
-        if not container:
-            self.empty.append(container)
-        elif not any(map(_is_held_weakly, values)):
-            self.plain.append(container)
-        else:
-            self._neighbours += itertools.filterfalse(_is_held_weakly, values)
+        if any(map(_must_not_be_held, values)):
+            self._neighbours += itertools.filterfalse(_must_not_be_held, values)
             if owner is not None:
-                self.owners.append(weakref.ref(owner))
+                self._owners.append(weakref.ref(owner))
             else:
-                (self.mappings if isinstance(container, dict) else self.sequences).append(container)
+                (self._mappings if isinstance(container, dict) else self._sequences).append(container)
+        elif not isinstance(container, tuple):
+            (self.plain if container else self.empty).append(container)
         self._visit(values)

@@ -25,12 +25,12 @@ def bucket(count: int) -> int:
     return cdiv(count, unit) * unit
 
 
-def fits_a_graph(step: CacheStep) -> bool:
+def fits_a_graph(step: CacheStep, max_ragged_tokens: int) -> bool:
     """A graph attends to the pages alone, so no window may have kept one of the step's own tokens out of them."""
-    if step.num_tokens > MAX_GRAPH_TOKENS:
-        return False
     if step.num_tokens == len(step.rows):  # a row's newest token is always stored
-        return True
+        return step.num_tokens <= MAX_GRAPH_TOKENS
+    if step.num_tokens > max_ragged_tokens:
+        return False
     is_short = step.is_decode or int(step.counts @ step.seq_lens) <= MAX_GRAPH_SCORES
     return is_short and all(map(step.stores_every_token, step.block_manager.groups))
 

@@ -76,7 +76,7 @@ class MultimodalGemma3Test(ChecksMixin, unittest.TestCase):
         skip_when_interpreted(self)
         models = self.models()
         output = self.check_generation(models, RIGHT, cache_implementation=cache_implementation)
-        self.assertEqual(isinstance(output[CACHE], FlashCache), cache_implementation is None)
+        self.assertIsInstance(output[CACHE], FlashCache)
 
     @parameterized.expand([("left", [0] * 2 + [1] * 6, 3), ("right", [1] * 6 + [0] * 2, 1)])
     def test_generate_from_images_decodes_on_the_fast_path(self, name, second_row, image_column):
