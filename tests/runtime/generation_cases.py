@@ -84,8 +84,9 @@ def draw_case(seed):
     returned_rows = rows * case.options.get("num_return_sequences", 1)
     _draw_ends(rng, case, returned_rows)
     _draw_cache(rng, case, speculates)
+    chance_of_second_turn = 0.75 if case.end_tokens_at and returned_rows > 1 else 0.4
     # After a beam search, the cache holds the last running beams and not the returned ones.
-    if mode != "beams" and case.options.get("use_cache", True) and rng.random() < 0.4:
+    if mode != "beams" and case.options.get("use_cache", True) and rng.random() < chance_of_second_turn:
         # What reads the ids would see less of the text than it does in stock's call.
         reads_ids = speculates or case.embeds or "suppress_tokens" in case.options or case.criterion == "by_row"
         case.sends_new_tokens_only = not reads_ids and rng.random() < 0.3
