@@ -26,7 +26,8 @@ from tests.training.common import word_tokenizer
 from transformers_fa2 import FlashCache
 from transformers_fa2.compat import CACHE
 
-SEEDS = range(600 if RUN_SLOW else 60)
+# The first two continue a cache that lacks its pads, and the others give a draft model a padded prompt with a penalty.
+SEEDS = sorted({107, 141, 1288, 2029, *range(600 if RUN_SLOW else 60)})
 SETUPS = [Setup("torch", torch.float32), *[Setup("auto", torch.bfloat16)] * ON_GPU]
 
 
@@ -223,7 +224,7 @@ def second_turn(first, output, live):
 def may_lose_tokens(turn):
     """Stock's sliding caches count padding as part of the window. The manual says that such a call may raise."""
     case = turn.case
-    has_stock_window = case.own_cache in ("sliding", "static") or "cache_implementation" in case.cache_options
+    has_stock_window = case.own_cache in ("sliding", "static") or "dynamic" in case.cache_options.values()
     return has_stock_window and bool((turn.mask.diff(dim=1) < 0).any())
 
 

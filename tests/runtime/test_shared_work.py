@@ -117,9 +117,9 @@ class EndedRowsTest(SharedWorkCase):
         self.assertEqual((self.computed_tokens(), output[CACHE].lengths), ([9, 3, 2, 2, 1, 1], [8, 4, 6]))
         self.check_up_to_each_end(models, output)
 
-    def test_rows_stay_in_the_callers_own_cache_and_without_an_end_token(self):
+    def test_rows_stay_under_other_positions_and_without_an_end_token(self):
         model = self.models().ours
-        for kwargs in ({CACHE: FlashCache(model.config)}, {"eos_token_id": None}):
+        for kwargs in ({"position_ids": tensor([[5, 6, 7]] * 3)}, {"eos_token_id": None}):
             self.assertEqual(self.generate(model, **kwargs)[CACHE].lengths, [8] * 3)
 
     def test_a_hook_that_comes_after_a_row_has_left(self):
@@ -148,4 +148,14 @@ class EndedRowsTest(SharedWorkCase):
         mask = (text > 0).long() if masks_the_pads else torch.ones_like(text)
         self.step.reset_mock()
         self.check_generation(models, mask, 2, text, **{CACHE: first[CACHE]})
-        self.assertEqual(self.computed_tokens()[0], 3 + 2 + 2 if masks_the_pads else 3 * 7)
+        self.assertEqual(self.computed_tokens(), [3 + 2 + 2, 3] if masks_the_pads else [4 + 2, 3 * 3, 3])
+
+    @parameterized.expand(FAMILIES)
+    @torch.no_grad()
+    def test_a_forward_pass_on_the_returned_cache_sees_the_pads_as_in_stock(self, family, changes):
+        self.tester = TESTERS[family]
+        models = self.models(**changes)
+        first = self.generate(models.ours)
+        logits = models.ours(first.sequences[:, -1:], **{CACHE: first[CACHE]}).logits
+        models.assert_matches(logits, lambda m: m(first.sequences).logits[:, -1:])
+        self.assertEqual((first[CACHE].lengths, first[CACHE].get_seq_length()), ([9] * 3, 9))

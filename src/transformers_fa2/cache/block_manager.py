@@ -19,7 +19,7 @@ from ..ops.fp8 import FP8
 from .block_table import PAGE_SIZE, BlockTable, Counts, Flags, pages_for, token_ranges
 from .layer_group import LayerGroup
 from .pool import Fp8Pool, Pool, StaticScales
-from .rows import Rows
+from .rows import Rows, up_to_the_last
 from .step import CacheStep
 
 # For each layer, how many earlier tokens a query sees, or -1 for all.
@@ -199,9 +199,13 @@ class BlockManager:
     def drop_tails(self, real: Flags) -> None:
         """Forget the tokens after each row's last one that `real` has, such as the pads of a row that ended early."""
         held = self.rows.real()
-        kept = held & (real[:, ::-1].cumsum(1)[:, ::-1] > 0)
+        kept = held & up_to_the_last(real)
         if (kept != held).any():
             self._go_back(replace(self.rows, padded=kept).cropped(self.rows.columns))
+
+    def restate_columns(self, real: Flags) -> None:
+        """Let the same tokens stand in other columns. `real` marks as many in each row as the row holds."""
+        self.rows = self.before = replace(self.rows, padded=real, columns=real.shape[1])
 
     def _go_back(self, rows: Rows) -> None:
         if not rows.holds_windows([group.window_left for group in self.groups]):

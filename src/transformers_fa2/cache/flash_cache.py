@@ -1,7 +1,6 @@
 """The paged cache behind transformers' cache interface."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -134,6 +133,7 @@ class FlashCache(Cache):
             layer_types = ["full_attention"] * count
         self.block_manager = BlockManager(layer_types[:count], max_batch_size, max_cache_len, dtype)
         self.runner: Any = None  # of the `generate` call that is using this cache
+        self.skipped_pad: int | None = None  # the token that follows each row's last one, if rows left the last call
         super().__init__(layers=[FlashLayer(self.block_manager, index) for index in range(count)])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -172,6 +172,7 @@ class FlashCache(Cache):
     def reset(self) -> None:
         """Forget every token. A cache with both limits keeps its memory, and any other frees it."""
         self.block_manager.reset()
+        self.skipped_pad = None
 
     def crop(self, tokens_to_remove: int | Tensor) -> None:
         """Remove the last `-tokens_to_remove` columns."""
@@ -196,7 +197,7 @@ class FlashCache(Cache):
         """Let the same tokens stand in other columns: `real` replaces the first columns' mask."""
         padded = self.block_manager.rows.real()
         padded[:, : real.shape[1]] = real.cpu().numpy()
-        self.block_manager.rows = replace(self.block_manager.rows, padded=padded)
+        self.block_manager.restate_columns(padded)
 
     def token_mask(self, batch_size: int, new_length: int) -> Tensor | None:
         """The mask for a pass that brings none: the cache's own padding, then real tokens. None without padding."""

@@ -9,6 +9,11 @@ import numpy as np
 from .block_table import Counts, Flags
 
 
+def up_to_the_last(real: Flags) -> Flags:
+    """True in each row up to its last real column."""
+    return real[:, ::-1].cumsum(1)[:, ::-1] > 0
+
+
 @dataclass(frozen=True)
 class Rows:
     lengths: Counts  # real tokens

@@ -22,6 +22,7 @@ from ..ops.host_copy import upload
 from ..runtime.model_runner import ModelChanged, ModelRunner
 from ..runtime.prefill import prefill
 from ..runtime.support import FastPath, decide
+from .ended_rows import add_skipped_pads
 from .layer_masks import is_causal, masks_for_layers, window_left, windows_left, within_documents
 from .swapping import ensure_swapped
 from .uncached_pass import may_run_as_a_graph, run_on_own_pages
@@ -171,6 +172,9 @@ def _forward_over_pages(
         return _outputs(spec, hidden, cache), None
 
     runner.rows.reorder_now()
+    if cache.skipped_pad is not None:
+        forward = functools.partial(_forward_over_pages, spec, decoder, stock, request=HeadRequest(keep=1))
+        add_skipped_pads(cache, mask, inputs.device, forward)
     if runner.has_skipped_rows and pages.rows.columns:  # an emptied cache is about to read the whole text again
         kwargs = kwargs | {"attention_mask": None}  # the cache knows which pads it lacks
     metadata = request.metadata or describe_inputs(spec, config, kwargs)

@@ -131,8 +131,8 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
     callers_cache = cache if is_users else None
     try:
         with lora_offsets, _running(spec, model, inspection, kwargs, chunk_columns, width) as runner:
-            if runner is not None and loop == "_sample" and not is_users:
-                kwargs["stopping_criteria"] = letting_rows_leave(runner, kwargs["stopping_criteria"], len(input_ids))
+            if runner is not None and loop == "_sample":
+                kwargs["stopping_criteria"] = letting_rows_leave(runner, kwargs)
             output = stock(**kwargs | {"logits_processor": _processors(model, kwargs, prompt_width)})
         callers_cache = callers_cache if isinstance(output, Tensor) else output.get(CACHE)
     finally:
@@ -252,6 +252,8 @@ def _running(
         yield runner
     finally:
         runner.rows.reorder_now()
+        if runner.has_skipped_rows:
+            cache.skipped_pad = int(config._pad_token_tensor)
         cache.runner = block_manager.final_columns = None
         if not config.is_assistant:
             block_manager.recorded = None

@@ -30,8 +30,6 @@ def fit_to_prompt(cache: Cache | None, mask: Tensor | None, width: int, fewest: 
     keep = min(past, width - 1, most)
     if mask is not None:
         keep = min(keep, int(last_real_token(mask != 0)[:, 0].where(mask.any(1), keep).min()))
-    if isinstance(cache, FlashCache) and (mask is None or len(mask) == cache.batch_size):
-        keep = min(keep, _first_skipped_column(cache, mask))
     if keep >= max(fewest, 1):
         with contextlib.suppress(ValueError):  # a window has moved on too far
             if isinstance(cache, FlashCache) and mask is not None and len(mask) == cache.batch_size:
@@ -44,19 +42,10 @@ def fit_to_prompt(cache: Cache | None, mask: Tensor | None, width: int, fewest: 
     if fewest:
         raise ValueError(
             f"The cache cannot go back to column {keep}, where this prompt leaves it. Pass the whole text, with "
-            "any images in it, or mask the pads after each row's end."
+            "any images in it."
         )
     reset_cache(cache)
     return 0
-
-
-def _first_skipped_column(cache: FlashCache, mask: Tensor | None) -> int:
-    """Where the prompt first asks for a token after a row's last cached one, such as a pad of a row that had ended."""
-    held = cache.block_manager.rows.real()
-    skipped = held[:, ::-1].cumsum(1)[:, ::-1] == 0
-    if mask is not None and skipped.any():
-        skipped &= (mask[:, : held.shape[1]] != 0).cpu().numpy()
-    return int(skipped.any(0).argmax()) if skipped.any() else held.shape[1]
 
 
 def _can_crop(cache: Cache) -> bool:

@@ -56,6 +56,7 @@ class ModelRunner:
         skips_stock_forward: No user's code would see a decode step pass through stock's head and decoder.
         head: The model's head, if a decode step's graph can end in it.
         defers_stop: `generate` may check for its end one step late.
+        positions_count_tokens: After the prefill, each row's next position was its number of tokens.
         has_skipped_rows: Rows have left the batch, so the cache lacks pads that the mask of `generate` calls real.
     """
 
@@ -73,7 +74,7 @@ class ModelRunner:
         self.head: Head | None = None
         self.rows = RunningRows(cache)
         self.watches_model = self.trusts_steps = self.skips_stock_forward = self.defers_stop = False
-        self.has_prefilled = self.has_skipped_rows = False
+        self.has_prefilled = self.positions_count_tokens = self.has_skipped_rows = False
         self._checks_after_launch, self._failed_captures = False, 0
         self._look_at_model(inspection)
 

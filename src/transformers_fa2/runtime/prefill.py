@@ -58,5 +58,6 @@ def prefill(runner: ModelRunner, batch: AttentionMetadata, inputs: Tensor, keep:
         cache.fork(sources)
         next_token = next_token + counts[sources]
     runner.has_prefilled = True
+    runner.positions_count_tokens = np.array_equal(positions[:, -1] + 1, cache.rows.lengths)
     cache.unwritten.clear()  # the fused kernels write the pages themselves
     return output.unflatten(0, (batch.batch_size, keep))
