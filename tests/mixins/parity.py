@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig
 from tests.mixins.checks import ChecksMixin, graph_nodes, packed_inputs
 from tests.mixins.fp8 import Fp8ChecksMixin
 from tests.model_tester import LEFT, RIGHT, Models, in_type, random_ids, tensor
-from tests.testing_utils import DEVICE, load_model, require_bitsandbytes, skip_when_interpreted
+from tests.testing_utils import DEVICE, load_model, require_bitsandbytes, skip_in_reference_mode, skip_when_interpreted
 from transformers_fa2 import describe, patch, unpatch
 from transformers_fa2.runtime.cuda_graphs import graphs_of
 
@@ -53,6 +53,8 @@ class ParityTesterMixin(ChecksMixin, Fp8ChecksMixin):
     def test_config_variants(self):
         for name, changes in self.tester.variants.items():
             with self.subTest(name):
+                if changes.get("sliding_window"):
+                    skip_in_reference_mode(self)
                 self.check_generation(self.models(**changes), [[0, 1, 1], [1, 1, 1]], 2)
                 self.check_batch(self.models(**changes), [[0, 1, 1, 1, 2, 2]], {"attention_mask": [[0, 1, 1, 1, 2, 2]]})
 

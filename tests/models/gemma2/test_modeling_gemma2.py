@@ -4,7 +4,7 @@ from transformers.masking_utils import create_bidirectional_mask
 
 from tests.model_tester import LEFT, SLIDING_THEN_FULL, ModelTester, random_ids, tensor
 from tests.test_modeling_common import LoadingTesterMixin, ModelTesterMixin, SlowWindowTesterMixin
-from tests.testing_utils import on_every_backend, skip_when_interpreted
+from tests.testing_utils import on_every_backend, skip_in_reference_mode, skip_when_interpreted
 from transformers_fa2 import Gemma2FlashAttention2
 
 
@@ -29,6 +29,9 @@ class Gemma2ModelTester(ModelTester):
 @on_every_backend
 class Gemma2ModelTest(ModelTesterMixin, SlowWindowTesterMixin, unittest.TestCase):
     tester = Gemma2ModelTester()
+
+    def setUp(self):
+        skip_in_reference_mode(self)  # it has no soft cap
 
     def test_a_bidirectional_mask_from_an_outer_model(self):
         skip_when_interpreted(self)
