@@ -12,6 +12,7 @@ from tests.model_tester import Models, alone, random_ids, tensor
 from tests.testing_utils import ON_GPU, require_gpu, require_triton
 from tests.training.common import TESTERS
 from transformers_fa2 import FlashCache
+from transformers_fa2.cli.bench import timed_generation
 from transformers_fa2.compat import CACHE
 from transformers_fa2.ops.kvcache import CacheReader
 from transformers_fa2.runtime import cuda_graphs
@@ -114,6 +115,17 @@ class SmallStepsTest(ChecksMixin, unittest.TestCase):
         self.assertEqual(self.from_python.call_count, 2, "a pass without a cache must draw torch's own masks")
         models.ours.eval()
         models.assert_matches(prefilled(0), lambda m: m.get_decoder()(input_ids)[0])
+
+    def test_the_warm_up_of_the_benchmark_captures_the_graph_that_it_then_times(self):
+        model, case, contender = (
+            self.models().ours,
+            timed_generation.Case(1, 2, 3),
+            timed_generation.Contender("ours", flash=True),
+        )
+        timed_generation._run(model, case, contender, stop_early=True)
+        self.from_python.reset_mock()
+        timed_generation._run(model, case, contender)
+        self.assertEqual([call.args[1].num_tokens for call in self.from_python.call_args_list], [2])  # the prefill
 
     def test_a_loop_over_a_flash_cache_replays_its_turns_and_its_steps(self):
         models = self.models()

@@ -10,18 +10,18 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from transformers import MaxLengthCriteria
 
 from ...layers.attention import fp8_cache_scales
 from ...layers.decoder import decoder_of
 from ...models import spec_of
+from ...runtime.step_sizes import MAX_GRAPH_TOKENS
 from ..report import Row
 from .geometries import use_flash
 from .measuring import WARM_UPS, release, wall_seconds
 
 # Enough to compile and to capture a step whose shapes do not depend on the length.
 WARM_UP_TOKENS = 8
-# A longer prefill never waits for the host, so it has no graph to warm up.
-MOST_GRAPHED_TOKENS = 16_384
 
 
 class Case(NamedTuple):
@@ -69,9 +69,8 @@ def _run(model: Any, case: Case, contender: Contender, stop_early: bool = False)
     mask = (torch.arange(case.prompt, 0, -1) <= torch.tensor(case.lengths())[:, None]).long().to(device)
     sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if case.sampled else {"do_sample": False}
     marks: list[float] = []
-
-    def is_warm(ids: torch.Tensor, scores: Any) -> bool:
-        return ids.shape[1] >= case.prompt + WARM_UP_TOKENS
+    # With a criterion that is not stock's, `generate` would capture other graphs than the timed call replays.
+    is_warm = MaxLengthCriteria(case.prompt + min(WARM_UP_TOKENS, case.new_tokens))
 
     def timed_prefill(*args: Any, **kwargs: Any) -> Any:
         outputs = type(model)._prefill(model, *args, **kwargs)
@@ -129,7 +128,7 @@ def measure(model: Any, name: str, case: Case, contenders: list[Contender], band
             with contextlib.suppress(torch.OutOfMemoryError):
                 if not repeat:
                     release()
-                    has_small_prefill = contender.flash and case.rows * case.prompt <= MOST_GRAPHED_TOKENS
+                    has_small_prefill = contender.flash and case.rows * case.prompt <= MAX_GRAPH_TOKENS
                     for _ in range(WARM_UPS if has_small_prefill else 1):
                         # Plain `sdpa` needs the whole call, since cuDNN plans anew for each length.
                         _run(model, timed, contender, stop_early=contender.flash or contender.compiled)
