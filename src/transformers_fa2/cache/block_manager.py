@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..integers import cdiv
 from ..ops.fp8 import FP8
+from ..ops.kvcache.page_copy import addresses_of
 from .block_table import PAGE_SIZE, BlockTable, Counts, Flags, pages_for, token_ranges
 from .layer_group import LayerGroup
 from .pool import Fp8Pool, Pool, StaticScales
@@ -150,6 +151,7 @@ class BlockManager:
                 np.maximum(oldest, group.oldest_needed(newest), out=oldest)
             if table.may_share or starts_a_page:
                 self._give_pages(group, table.lacking(np.maximum(before, oldest), after), after)
+            if table.may_share:
                 table.note_lengths(after)
             slot_mappings.append(table.slots(rows, tokens))
             if group.window_left >= 0:
@@ -187,7 +189,7 @@ class BlockManager:
             self.rows = self.before = rows
             for group in self.groups:
                 group.table.keep(group.table.covering(rows.first[group.index], rows.lengths))
-                group.table.note_lengths(rows.lengths, has_shrunk=True)
+                group.table.note_lengths(rows.lengths)
 
     def crop(self, columns: int) -> None:
         """Keep the first `columns`."""
@@ -264,7 +266,7 @@ class BlockManager:
     def addresses(self) -> Counts:
         """Of each layer's keys and of its values, in turn. They are 0 for a layer that the model no longer has."""
         if self._addresses is None:
-            pairs = [(0, 0) if pool is None else pool.addresses for pool in self.pools]
+            pairs = [(0, 0) if pool is None else addresses_of(pool.pages) for pool in self.pools]
             self._addresses = np.array(pairs, dtype=np.int64).flatten()
         return self._addresses
 

@@ -32,7 +32,6 @@ class BlockTable:
     def __init__(self, rows: int) -> None:
         self._set(np.full((rows, 1), -1, dtype=np.int32))
         self.may_share = False  # whether a row's next token may fall into a page that another row has too
-        self._has_shared = False
 
     def _set(self, entries: NDArray[np.int32]) -> None:
         self._entries = entries
@@ -63,14 +62,13 @@ class BlockTable:
 
     def select(self, rows: Counts) -> None:
         self._set(self._entries[rows])
-        self.may_share = self._has_shared = True
+        self.may_share = True
 
-    def note_lengths(self, lengths: Counts, has_shrunk: bool = False) -> None:
+    def note_lengths(self, lengths: Counts) -> None:
         """Once each row has a last page of its own, later steps need not look for shared ones."""
-        if self.may_share or (has_shrunk and self._has_shared):
-            (rows,) = np.nonzero(lengths % PAGE_SIZE)
-            last_pages = self._entries[rows, lengths[rows] // PAGE_SIZE]
-            self.may_share = bool((np.bincount(self._entries.ravel() + 1)[last_pages + 1] > 1).any())
+        (rows,) = np.nonzero(lengths % PAGE_SIZE)
+        last_pages = self._entries[rows, lengths[rows] // PAGE_SIZE]
+        self.may_share = bool((np.bincount(self._entries.ravel() + 1)[last_pages + 1] > 1).any())
 
     def free_pages(self, capacity: int) -> Counts:
         return np.flatnonzero(np.bincount(self._entries[self._entries >= 0], minlength=capacity) == 0)

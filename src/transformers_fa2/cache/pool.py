@@ -24,12 +24,6 @@ class Pool:
     def _new_pages(self, capacity: int) -> Tensor:
         return torch.empty(2, capacity, PAGE_SIZE, *self.heads, dtype=self.dtype, device=self.device)
 
-    @property
-    def addresses(self) -> tuple[int, int]:
-        """Of the keys and of the values."""
-        start = self.pages.data_ptr()
-        return start, start + self.pages.nbytes // 2
-
     def grow(self, capacity: int) -> None:
         if (held := self.pages.shape[1]) < capacity:
             grown = self._allocate(capacity)

@@ -63,8 +63,7 @@ class CacheStep:
     @_shared_by_the_layers
     def uniform_count(self) -> int:
         """How many tokens each row has, if all have as many, and else 0."""
-        counts = self.counts
-        return int(counts[0]) if len(counts) and (counts == counts[0]).all() else 0
+        return int(self.counts[0]) if len(self.counts) and (self.counts == self.counts[0]).all() else 0
 
     @property
     @_shared_by_the_layers

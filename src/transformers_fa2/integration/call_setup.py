@@ -51,7 +51,7 @@ def _final_columns(kwargs: dict[str, Any], width: int) -> int:
 def running(
     spec: DecoderSpec,
     model: PreTrainedModel,
-    inspection: Inspection,
+    inspection: Inspection | None,
     kwargs: dict[str, Any],
     chunk_columns: int | None,
     width: int,

@@ -53,8 +53,10 @@ def add_skipped_pads(
     wanted = ~up_to_the_last(held)
     if isinstance(mask, Tensor) and mask.ndim == 2:
         asked = (mask[:, : held.shape[1]] != 0).cpu().numpy()
-        wanted &= asked.shape == held.shape and up_to_the_last(asked)  # the pass itself reports a wrong shape
-    if pad is None or not wanted.any():
+        if asked.shape != held.shape:
+            return  # the pass itself reports that
+        wanted &= up_to_the_last(asked)
+    if not wanted.any():
         return
     counts = wanted.sum(1)
     steps = np.arange(counts.max())

@@ -99,9 +99,10 @@ def _decoding_loop(loop: str, model: PreTrainedModel, stock: Method, kwargs: dic
     # Newer releases drop a mask of all ones, and note its width.
     width = getattr(config, "_mask_length", prompt_width) if mask is None else mask.shape[-1]
 
-    is_users, inspection = getattr(cache, "_is_user_defined", False), inspection_of(decoder, spec)
+    is_users = getattr(cache, "_is_user_defined", False)
     is_default = not is_users and is_left_to_us(cache, config)
-    obstacle = inspection.decide(decoder, FastPath.FLASH_CACHE)[FastPath.FLASH_CACHE] if is_default else None
+    inspection = inspection_of(decoder, spec) if is_default else None
+    obstacle = inspection.decide(decoder, FastPath.FLASH_CACHE)[FastPath.FLASH_CACHE] if inspection else None
     if is_default and obstacle is None:
         cache = kwargs[CACHE] = flash_cache_in_place_of(cache, model, kwargs, width)
     elif isinstance(cache, FlashCache) and cache.batch_size:

@@ -41,7 +41,8 @@ def run_on_own_pages(
 ) -> tuple[Tensor, Cache | None] | None:
     """The last hidden states and the cache that stock would return, or None if the pass cannot be a graph."""
     real = batch.real_queries().numpy()
-    if not 0 < real.sum() <= MAX_GRAPH_TOKENS or pages_for(real.sum(1)).sum() > MAX_PAGES:
+    tokens = real.sum()
+    if not 0 < tokens <= MAX_GRAPH_TOKENS or pages_for(real.sum(1)).sum() > MAX_PAGES:
         return None
     weight, inspection = decoder.embed_tokens.weight, inspection_of(decoder, spec)
     if inspection.decide(decoder, *RUNNER_PATHS)[FastPath.CUDA_GRAPHS] or inputs.device != weight.device:
@@ -49,7 +50,7 @@ def run_on_own_pages(
     # A caller may repeat the pass with gradients and the same random state, and must then get the same masks.
     if inspection.has_dropout or (inputs.is_floating_point() and inputs.dtype != weight.dtype):
         return None
-    if real.sum() > inspection.max_ragged_tokens(decoder):
+    if tokens > inspection.max_ragged_tokens(decoder):
         return None
 
     cache, returns_cache = FlashCache(decoder.config), _uses_cache(decoder, kwargs)

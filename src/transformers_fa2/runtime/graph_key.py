@@ -70,10 +70,10 @@ class GraphKey:
         if type(value) in _SCALARS:
             self.facts.append(value)
         elif is_from_bitsandbytes(value) and not isinstance(value, nn.Module):
-            self.facts.append(_layout(value) if isinstance(value, Tensor) else None)
+            self.facts.append(layout_of(value) if isinstance(value, Tensor) else None)
             return self._add_value(vars(value))
         elif isinstance(value, Tensor):
-            self.facts.append(_layout(value))
+            self.facts.append(layout_of(value))
         elif isinstance(value, np.generic):
             self.facts.append(value.item())
         elif isinstance(value, dict):
@@ -100,7 +100,7 @@ def is_baked_in_by_value(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.numel() == 1
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     if is_baked_in_by_value(tensor):
         return tensor.dtype, repr(tensor.item())
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

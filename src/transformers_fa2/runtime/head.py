@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..layers.spec import DecoderSpec
 from ..layers.user_code import why_not_replaceable
 from ..ops.availability import without_autocast
+from .graph_key import layout_of
 
 # Each graph keeps its output, and the logits of more rows would take far more memory than their hidden states.
 MAX_HEAD_ROWS = 16
@@ -24,8 +25,7 @@ class Head:
     def __init__(self, spec: DecoderSpec, model: Any) -> None:
         self._spec, self._config, linear = spec, model.config, model.lm_head
         self._tensors = [tensor.detach() for tensor in (linear.weight, linear.bias) if tensor is not None]
-        layouts = ((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in self._tensors)
-        self.facts: Hashable = *layouts, *spec.logit_settings(model.config)
+        self.facts: Hashable = *map(layout_of, self._tensors), *spec.logit_settings(model.config)
 
     @classmethod
     def of(cls, spec: DecoderSpec, model: Any, like: Tensor) -> "Head | None":
@@ -38,5 +38,6 @@ class Head:
         return cls(spec, model) if kinds == {(nn.Parameter, like.dtype, like.device)} and has_numbers else None
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
-        with without_autocast(hidden_states.device):  # which has the weights' type, if the step is a graph
+        # A step is a graph only if the autocast has the weights' type, so leaving it changes no result.
+        with without_autocast(hidden_states.device):
             return self._spec.finish_logits(self._config, F.linear(hidden_states, *self._tensors))

@@ -34,9 +34,9 @@ class Inspection:
         self._graph_key: GraphKey | None = None
         self._kv_heads: dict[int, tuple[int, int]] = {}
         self._max_ragged_tokens = 0
-        is_runners = self.decide(decoder, *RUNNER_PATHS)[FastPath.CHUNKED_PREFILL] is None
-        self.snapshot = Snapshot(decoder) if is_runners else None
-        self.has_dropout = is_runners and any(map(is_dropping, decoder.modules()))
+        uses_runner = self.decide(decoder, *RUNNER_PATHS)[FastPath.CHUNKED_PREFILL] is None
+        self.snapshot = Snapshot(decoder) if uses_runner else None
+        self.has_dropout = uses_runner and any(map(is_dropping, decoder.modules()))
 
     def has_changed(self, decoder: Decoder) -> bool:
         return self.snapshot is not None and not self.snapshot.is_current(decoder)

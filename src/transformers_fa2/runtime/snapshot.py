@@ -42,8 +42,8 @@ class Snapshot:
         self._watched = [weakref.ref(value, expire) for value in contents.weakly_held]
         self._modules = [it for it in self._watched if isinstance(it(), nn.Module)]
         contents.weakly_held.clear()
-        # Each of these picks some of `contents.values()`.
-        values = contents.values()
+        # Each of these picks some of these values.
+        values = contents.values(contents.mappings())
         self._is_no_tensor = [not isinstance(value, Tensor) for value in values]
         self._has_an_address = list(map(_has_an_address, values))
         self._is_scalar = [_has_an_address(value) and is_baked_in_by_value(value) for value in values]
@@ -61,14 +61,15 @@ class Snapshot:
 
     def pin(self) -> list[Any]:
         """References that keep the tensors' present memory allocated, even if the model lets go of it."""
-        values = itertools.chain.from_iterable(contents.values() for contents in self._held.copy())
+        values = itertools.chain.from_iterable(it.values(it.mappings()) for it in self._held.copy())
         with torch._C.DisableTorchFunctionSubclass():
             return [
                 it.untyped_storage() for it in itertools.compress(values, self._has_an_address) if torch.is_tensor(it)
             ]
 
     def _read(self, contents: "_Contents") -> list[Any]:
-        modules, values = _resolve(self._modules), contents.values()
+        modules, mappings = _resolve(self._modules), contents.mappings()
+        values = contents.values(mappings)
         tensors = list(itertools.compress(values, self._has_an_address))
         with torch._C.DisableTorchFunctionSubclass():
             layouts = [list(map(read, tensors)) for read in _LAYOUT]
@@ -76,7 +77,7 @@ class Snapshot:
             global_settings(),
             list(map(type, modules)),
             list(map(id, map(vars, modules))),
-            contents.outline(),
+            contents.outline(mappings),
             list(map(type, values)),
             list(map(id, itertools.compress(values, self._is_no_tensor))),
             layouts,
@@ -138,16 +139,15 @@ class _Contents:
         self.copies = [container.copy() for container in self.plain]
         self._seen.clear()
 
-    def _all_mappings(self) -> list[Any]:
+    def mappings(self) -> list[Any]:
         return [*map(vars, _resolve(self._owners)), *self._mappings]
 
-    def values(self) -> list[Any]:
-        by_mapping: Any = map(dict.values, self._all_mappings())
+    def values(self, mappings: list[Any]) -> list[Any]:
+        by_mapping: Any = map(dict.values, mappings)
         return list(itertools.chain(*by_mapping, *self._sequences))
 
-    def outline(self) -> list[Any]:
+    def outline(self, mappings: list[Any]) -> list[Any]:
         """The lengths and the keys."""
-        mappings = self._all_mappings()
         return [*map(len, mappings), *map(len, self._sequences), *itertools.chain.from_iterable(mappings)]
 
     def _visit(self, values: Iterable[Any]) -> None:

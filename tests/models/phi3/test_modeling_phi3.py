@@ -64,4 +64,5 @@ class Phi3LongRopeTest(ChecksMixin, unittest.TestCase):
         models.assert_matches(torch.stack(output.logits), without_a_cache)
         if cache_implementation is None:
             self.assertEqual(output[CACHE].lengths, [length + 3, length + 2])
-            self.assertEqual(len(graphs_of(models.ours.model)) > 0, self.has_graphs)
+            graphs = 2 if name == "crossing" else 1  # reading the text again repeats the bucket of the prefill
+            self.assertEqual(len(graphs_of(models.ours.model)), graphs * self.has_graphs)
